@@ -1,0 +1,56 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+BIN := .venv/bin
+READY := .venv/.ready
+GENERATED ?= libs
+
+.PHONY: run test quick lint format bench protos protos-current lock clean
+
+run: $(READY) ## Run examples/hello on this machine
+	$(BIN)/moorage apply -f examples/hello/.dstack.yml -y
+
+test: $(READY) ## Run every test that this machine can, and say what was left out
+	$(BIN)/pytest -n 3 --dist worksteal
+
+quick: $(READY) ## The subset that takes under a minute
+	$(BIN)/pytest -n 2 -m "not postgres and not docker and not network" tests/unit tests/services
+
+lint: $(READY) protos-current ## Style, types, import boundaries and generated code
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: $(READY) ## Measure submit-to-running and exit-to-free
+	$(BIN)/python -m tests.bench.latency
+
+protos: $(READY) ## Generate libs/moorage/v1 from protos
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I protos \
+		--python_out=$(GENERATED) --mypy_out=quiet:$(GENERATED) protos/moorage/v1/*.proto
+	PATH="$(CURDIR)/$(BIN):$$PATH" python -m grpc_tools.protoc -I protos \
+		--grpc_python_out=$(GENERATED) --mypy_grpc_out=quiet:$(GENERATED) \
+		$$(grep -l '^service ' protos/moorage/v1/*.proto)
+
+protos-current: $(READY)
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && \
+	$(MAKE) -s protos GENERATED="$$fresh" && \
+	diff -r -x __pycache__ -x __init__.py "$$fresh/moorage/v1" libs/moorage/v1 || \
+	{ echo "The generated code is out of date: run 'make protos'." >&2; exit 1; }
+
+lock: $(BIN)/uv ## Pin the dependencies again after a change to pyproject.toml
+	$(BIN)/uv pip compile -q pyproject.toml --group dev --universal --python-version 3.11 \
+		--no-header --no-annotate -o requirements.lock
+
+clean:
+	rm -rf .venv .tools dist
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q --disable-pip-version-check -c requirements.lock uv
+
+$(READY): pyproject.toml requirements.lock | $(BIN)/uv
+	$(BIN)/uv pip install -q --python $(BIN)/python --compile-bytecode -r requirements.lock -e .
+	@touch $@
