@@ -1,0 +1,138 @@
+"""The fields that say where and for how long a run may go, shared with presets and profiles."""
+
+import re
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+from typing import Annotated, Literal, get_args
+
+from pydantic import AfterValidator, Field, PlainValidator
+
+from moorage.config.base import Document, Section
+from moorage.config.fields import (
+    AnyCase,
+    Backend,
+    Count,
+    IdleLimit,
+    Integer,
+    Limit,
+    Number,
+    OneOrMany,
+    Positive,
+    PositiveNumber,
+    Reference,
+    Seconds,
+    SpotPolicy,
+    Tags,
+    Text,
+)
+from moorage.config.source import Fault
+from moorage.config.values import as_switch, show
+
+RetryEvent = Literal["no-capacity", "interruption", "error"]
+
+
+class Retry(Section):
+    on_events: list[Annotated[RetryEvent, AnyCase]] = Field(
+        default=list(get_args(RetryEvent)), min_length=1
+    )
+    duration: Seconds = 3600
+    max_attempts: Positive | None = None
+
+
+def _retry(value: object) -> Retry | Literal[False]:
+    if (switch := as_switch(value)) is not None:
+        return Retry() if switch else False
+    if not isinstance(value, Mapping | Retry):
+        raise ValueError("must be true, false, or a mapping such as `{duration: 3h}`")
+    return Retry.model_validate(value)
+
+
+class UtilizationPolicy(Section):
+    min_gpu_utilization: Annotated[Integer, Field(ge=0, le=100)]
+    time_window: Seconds
+
+    def _faults(self) -> Iterator[Fault]:
+        if self.time_window < 300:
+            yield Fault(("time_window",), "must be at least `5m`")
+
+
+def _check_cron(expression: str) -> str:
+    from cronsim import CronSim, CronSimError
+
+    advice = "write minute, hour, day, month and weekday (0 is Monday), as in `0 6 * * mon-fri`"
+    error = ValueError(f"{show(expression)} is not a cron schedule; {advice}")
+    if len(expression) > 1000 or len(fields := expression.lower().split()) != 5:
+        raise error
+    # The format's week starts on Monday and cronsim's on Sunday, which would refuse `sat-sun`.
+    for number, day in enumerate(("mon", "tue", "wed", "thu", "fri", "sat", "sun")):
+        fields[4] = fields[4].replace(day, str(number))
+    fields[2] = fields[2].replace("last", "L")
+    if re.search("(?<!/)7", fields[4]):
+        raise error
+    try:
+        CronSim(" ".join(fields), datetime.fromtimestamp(0, UTC))
+    except (CronSimError, ValueError):
+        raise error from None
+    return expression
+
+
+class Schedule(Section):
+    cron: Annotated[
+        list[Annotated[Text, AfterValidator(_check_cron)]], Field(min_length=1), OneOrMany
+    ]
+
+
+class InstanceSelector(Section):
+    name: Text | None = None
+    hostname: Text | None = None
+    fleet: Reference | None = None
+    instance: Count | None = None
+
+    @classmethod
+    def _expand(cls, value: object) -> object:
+        return value if isinstance(value, Mapping) else {"name": value}
+
+    def _faults(self) -> Iterator[Fault]:
+        if self.model_fields_set not in ({"name"}, {"hostname"}, {"fleet", "instance"}):
+            yield Fault((), "give `name`, or `hostname`, or both `fleet` and `instance`")
+
+
+class BackendOptions(Section):
+    type: Annotated[Literal["vastai"], AnyCase]
+    offer_order: Annotated[Literal["score", "price"], AnyCase] = "score"
+    min_reliability: Annotated[Number, Field(ge=0, le=1)] = 0.9
+    min_score: Number | None = None
+
+
+def _one_per_backend(options: list[BackendOptions]) -> list[BackendOptions]:
+    if len({option.type for option in options}) < len(options):
+        raise ValueError("takes one item per backend")
+    return options
+
+
+class Provisioning(Document):
+    """What runs and fleets alike may say about the machines they get. None is "not said"."""
+
+    backends: list[Backend] | None = None
+    regions: list[Text] | None = None
+    availability_zones: list[Text] | None = None
+    instance_types: list[Text] | None = None
+    spot_policy: SpotPolicy | None = None
+    max_price: PositiveNumber | None = None
+    reservation: Text | None = None
+    idle_duration: IdleLimit = None
+    retry: Annotated[Retry | Literal[False], PlainValidator(_retry)] | None = None
+    tags: Tags | None = None
+    backend_options: Annotated[list[BackendOptions], AfterValidator(_one_per_backend)] | None = None
+
+
+class Placement(Provisioning):
+    fleets: list[Reference] | None = None
+    instances: Annotated[list[InstanceSelector], Field(min_length=1)] | None = None
+    creation_policy: Annotated[Literal["reuse", "reuse-or-create"], AnyCase] | None = None
+    max_duration: Limit = None
+    stop_duration: Limit = None
+    utilization_policy: UtilizationPolicy | None = None
+    schedule: Schedule | None = None
+    startup_order: Annotated[Literal["any", "master-first", "workers-first"], AnyCase] | None = None
+    stop_criteria: Annotated[Literal["all-done", "master-done"], AnyCase] | None = None

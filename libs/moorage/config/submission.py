@@ -1,0 +1,98 @@
+"""The rules that dstack checks at submission and that no spec can show: `check` only warns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from moorage.config import interpolation as refs
+from moorage.config.placement import Provisioning
+from moorage.config.source import Fault
+
+if TYPE_CHECKING:
+    from moorage.config.fleet import Fleet, SshConfig
+    from moorage.config.kinds import Configuration, RunConfiguration
+
+
+def submission_faults(configuration: Configuration) -> Iterator[Fault]:
+    if configuration.type == "fleet":
+        yield from _fleet_faults(configuration)
+    elif configuration.type == "volume":
+        adopts = configuration.volume_id or configuration.claim_name
+        if configuration.backend in ("aws", "gcp", "runpod", "kubernetes") and not (
+            adopts or configuration.size
+        ):
+            yield Fault(("size",), "give `size` to make a volume, or name an existing one")
+    elif configuration.type == "preset":
+        for field in ("trials", "concurrency", "min_context_length", "max_ttft"):
+            if getattr(configuration, field) is None:
+                yield Fault((field,), "needed to create a preset")
+    elif configuration.type != "gateway":
+        yield from _reference_faults(configuration)
+        gpu = configuration.resources and configuration.resources.gpu
+        if gpu and gpu.vendor in ("amd", "intel", "tenstorrent") and gpu.count.max != 0:
+            if not (configuration.image or configuration.docker or _has_groups(configuration)):
+                yield Fault(("resources", "gpu"), f"a GPU from `{gpu.vendor}` needs an `image`")
+
+
+def _has_groups(run: RunConfiguration) -> bool:
+    return bool(run.replica_groups if run.type == "service" else getattr(run, "groups", None))
+
+
+def _group_sizes(run: RunConfiguration) -> list[int]:
+    """How many members each group is sure to have. A run without groups is one group."""
+    if run.type == "task":
+        return [group.nodes for group in run.groups or ()] or [run.nodes]
+    if run.type == "service":
+        counts = [group.replicas for group in run.replica_groups] or [run.replicas]
+        return [getattr(count, "min", None) or 0 for count in counts]
+    return []
+
+
+def _reference_faults(run: RunConfiguration) -> Iterator[Fault]:
+    sizes = _group_sizes(run)
+    for template in run._templates():
+        at = template.location
+        for placeholder in template.placeholders():
+            if placeholder.is_a(refs.SECRET) and refs.RUN_ARGS in template.kinds:
+                advice = "set `NAME=${{ secrets.NAME }}` in `env` and write `$NAME` here"
+                yield Fault(at, f"secrets are not replaced in commands; {advice}")
+            elif placeholder.is_a(refs.ENV):
+                if (name := placeholder.name.removeprefix("env.")) not in run.env:
+                    yield Fault(at, f"refers to `{name}`, which is not in `env`; add it there")
+            elif placeholder.indexes:
+                group, member = placeholder.indexes
+                if group >= len(sizes):
+                    yield Fault(at, f"refers to group {group}, but the last is {len(sizes) - 1}")
+                elif member >= sizes[group]:
+                    sure = f"which is sure to have only {sizes[group]}, counted from 0"
+                    yield Fault(at, f"refers to member {member} of group {group}, {sure}")
+
+
+def _fleet_faults(fleet: Fleet) -> Iterator[Fault]:
+    if fleet.ssh_config is None:
+        if fleet.nodes is None:
+            yield Fault(("nodes",), "a fleet needs `nodes`, such as `0..2`, or `ssh_config`")
+        if fleet.env:
+            yield Fault(("env",), "is for a fleet with `ssh_config`; set it on the run")
+        return
+    for field in ("nodes", "resources", *Provisioning.model_fields):
+        if getattr(fleet, field) is not None:
+            yield Fault((field,), "is for a cloud fleet, and does not go with `ssh_config`")
+    yield from _ssh_faults(fleet.ssh_config)
+
+
+def _ssh_faults(ssh: SshConfig) -> Iterator[Fault]:
+    if not ssh.hosts:
+        yield Fault(("ssh_config", "hosts"), "needs at least one host")
+    addressed = any(host.internal_ip for host in ssh.hosts)
+    if addressed and ssh.network:
+        yield Fault(("ssh_config", "network"), "`network` and `internal_ip` exclude each other")
+    for index, host in enumerate(ssh.hosts):
+        at = ("ssh_config", "hosts", index)
+        if not (host.user or ssh.user):
+            yield Fault(at, "needs a `user`, here or in `ssh_config`")
+        if not (host.identity_file or host.ssh_key or ssh.identity_file or ssh.ssh_key):
+            yield Fault(at, "needs an `identity_file`, here or in `ssh_config`")
+        if addressed and not host.internal_ip:
+            yield Fault(at, "needs an `internal_ip`, since another host has one")
