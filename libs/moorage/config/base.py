@@ -78,6 +78,10 @@ class Document(Section):
     # Without this mark pydantic would validate files through the __init__ above as well.
     __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
 
+    def __eq__(self, other: object) -> bool:
+        # Unlike pydantic's, this leaves out where the values came from.
+        return type(other) is type(self) and vars(other) == vars(self)
+
     @property
     def base_dir(self) -> Path:
         """The directory that local paths are relative to: the file's, else the current one."""
@@ -99,11 +103,11 @@ def validate(model: type[Model], data: object, source: Source) -> Model:
         faults = list(explain(error, model, data))
     if isinstance(data, dict) and len(faults) < MAX_PROBLEMS:
         faults += _faults_among_the_rest(model, data, faults)
-    problems = source.problems(faults)
+    problems = list(map(source.problem, faults))
     # A character that only looks right is often the real cause of an error beside it.
     near = {(problem.line or 0) + offset for problem in problems for offset in (-1, 0, 1)}
     causes = [note for note in source.notes if note.field is None and note.line in near]
-    raise ConfigError(in_order([*causes, *problems]) if causes else problems)
+    raise ConfigError(in_order([*causes, *problems]))
 
 
 def _faults_among_the_rest(

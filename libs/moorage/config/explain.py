@@ -79,7 +79,7 @@ def _as_written(detail: ErrorDetails, data: object) -> Location:
         ):
             steps.append(step)
             data = data[step]  # type: ignore[index]
-        elif isinstance(data, Mapping) and may_be_absent and number == len(detail["loc"]):
+        elif isinstance(data, Mapping | list) and may_be_absent and number == len(detail["loc"]):
             steps.append(step)
     return tuple(steps)
 

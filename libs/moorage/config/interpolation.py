@@ -10,6 +10,7 @@ from moorage.config.values import either, show
 
 _NAME = r"[A-Za-z_][A-Za-z0-9_-]*"
 _INDEX = r"\[([0-9]{1,9})\]"
+_KNOWN = re.compile(r"\$\{\{\s*(run|env|secrets|dstack|groups)[.\[]")
 
 # Each kind of reference, as the user would be told to write it.
 RUN_ARGS = "run.args"
@@ -55,6 +56,10 @@ def split(text: str) -> list[str | Placeholder | Escape]:
             done = dollar + 2
         elif (opening := text.find("${{", dollar)) < 0:
             break
+        elif opening > dollar and text[opening - 1] == "$" and not _KNOWN.match(text, opening):
+            # Here dstack would miss the escape and then fail, so the plain meaning is free.
+            parts += [text[done : opening - 1], Escape()]
+            done = opening + 1
         elif (closing := text.find("}}", opening)) < 0:
             raise ValueError("a `${{` is not closed; add `}}`, or write `$${{` for the text itself")
         else:

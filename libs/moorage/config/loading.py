@@ -59,9 +59,11 @@ def find_default(directory: StrPath) -> Path:
 
 def read_file(path: StrPath) -> tuple[object, Source]:
     name = os.fspath(path)
-    if name == "-":
-        return read_yaml(sys.stdin.buffer.read(MAX_FILE_BYTES + 1), "<stdin>")
     try:
+        if name == "-":
+            return read_yaml(
+                sys.stdin.buffer.read(MAX_FILE_BYTES + 1) if sys.stdin else b"", "<stdin>"
+            )
         with open(name, "rb") as file:
             content = file.read(MAX_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
@@ -78,12 +80,13 @@ def _configuration(data: object, source: Source) -> "Configuration":
         raise ConfigError(in_order([*causes, source.problem(fault)]))
     assert isinstance(data, dict)
     model = getattr(moorage.config, _MODEL_NAMES[data["type"].strip().lower()])
-    configuration: Configuration = validate(model, data, source)
     if isinstance(data.get("env"), list):
-        # From here on a variable goes by its name, whichever form `env` was written in.
-        place = source.root.children["env"]
-        names = getattr(configuration, "env", {})
-        place.children = dict(zip(names, place.children.values(), strict=True))
+        # Later faults find a variable by its name, whichever form `env` was written in.
+        places = source.root.children["env"].children
+        for index, item in enumerate(data["env"]):
+            if isinstance(item, str):
+                places[item.partition("=")[0]] = places[index]
+    configuration: Configuration = validate(model, data, source)
     attach_source(configuration, source)
     return configuration
 

@@ -31,7 +31,7 @@ _TAGS = ("str", "int", "float", "bool", "null", "timestamp", "merge", "map", "se
 _LOOKALIKES = {
     "[\u00a0\u2000-\u200a\u202f\u3000]": "a non-breaking or wide space; retype it as a plain space",
     "[\u200b\u2060\ufeff]": "an invisible zero-width character; delete it",
-    "[\u201c\u201e\u2018\u00ab]": "curly quotes, which do not quote; retype them as \" or '",
+    "[\u201c\u201e\u2018]": "curly quotes, which do not quote; retype them as \" or '",
     r"^\s*[\u2013\u2014\u2022]\s": "a long dash or a bullet; start a list item with a plain `-`",
 }
 _SYNTAX_ADVICE = {
@@ -116,7 +116,12 @@ class _Builder:
         try:
             event = next(self._events)
         except MarkedYAMLError as error:
-            raise ConfigError(in_order([*self.lookalikes, self._syntax(error)])) from None
+            problem = self._syntax(error)
+            # The parser stumbles on a lookalike's line or the next, and its guess would mislead.
+            explained = any(0 <= (problem.line or 0) - (p.line or 0) <= 1 for p in self.lookalikes)
+            raise ConfigError(
+                in_order(self.lookalikes + ([] if explained else [problem]))
+            ) from None
         except ReaderError as error:
             self._line = self._text.count("\n", 0, error.position) + 1
             self._fail(f"this line holds the control character U+{error.character:04X}; delete it")
@@ -139,6 +144,8 @@ class _Builder:
         )
         if "\t" in lines[line - 1]:
             advice = "the line holds a tab; use spaces"
+        elif lines[line - 1].startswith("```"):
+            advice = "the line is a Markdown code fence; delete it"
         return Problem(self._path, line, None, f"this is not valid YAML: {advice}")
 
     def _node(self, event: Any, location: Location) -> _Node:

@@ -39,8 +39,9 @@ def check(path: StrPath) -> Report:
         configuration = load(path)
     except ConfigError as error:
         return Report(error.problems, [])
-    refusals = source_of(configuration).problems(_refusals(configuration))
-    return Report([], in_order([*warnings(configuration), *refusals]))
+    source = source_of(configuration)
+    faults = [*_surprises(configuration), *_refusals(configuration)]
+    return Report([], in_order([*source.notes, *map(source.problem, faults)]))
 
 
 def warnings(configuration: Configuration) -> list[Problem]:
@@ -62,11 +63,17 @@ def _refusals(configuration: Configuration) -> Iterator[Fault]:
 
 
 def _missing_paths(run: Run) -> Iterator[Fault]:
-    for field, items in (("files", run.files), ("repos", run.repos)):
-        for index, item in enumerate(items):
-            if (path := item.local_path) and "\0" not in path:
-                if not os.path.lexists(run.base_dir / os.path.expanduser(path)):
-                    yield Fault((field, index), f"{show(path)} does not exist in {run.base_dir}")
+    paths: dict[Location, str | None] = {
+        ("files", i): f.local_path for i, f in enumerate(run.files)
+    }
+    paths |= {("repos", index): repo.local_path for index, repo in enumerate(run.repos)}
+    for at, path in paths.items():
+        if (
+            path
+            and "\0" not in path
+            and not os.path.lexists(run.base_dir / os.path.expanduser(path))
+        ):
+            yield Fault(at, f"{show(path)} does not exist; check the path")
 
 
 def _surprises(configuration: Configuration) -> Iterator[Fault]:

@@ -194,11 +194,9 @@ class DevEnvironment(Run):
             yield Fault(("entrypoint",), "a dev environment has none; put commands in `init`")
         if self.version and not self.ide:
             yield Fault(("version",), "needs `ide`")
-        if self.version and self.ide == "windsurf":
-            if not re.fullmatch(r"[^@]+@[0-9a-fA-F]+", self.version):
-                yield Fault(
-                    ("version",), "must be `VERSION@COMMIT` for windsurf, the commit in hex"
-                )
+        pinned = not self.version or re.fullmatch(r"[^@]+@[0-9a-fA-F]+", self.version)
+        if self.ide == "windsurf" and not pinned:
+            yield Fault(("version",), "must be `VERSION@COMMIT` for windsurf, the commit in hex")
         if self.dstack and self.inactivity_duration not in (None, "off"):
             message = "`inactivity_duration` and `dstack` exclude each other; remove one"
             yield Fault(("inactivity_duration",), message)

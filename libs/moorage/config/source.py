@@ -28,7 +28,7 @@ class Place:
     children: dict[str | int, "Place"] = field(default_factory=dict)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Source:
     path: str
     root: Place = field(default_factory=Place)
@@ -39,13 +39,6 @@ class Source:
     overrides: Mapping[Location, "Source"] = field(default_factory=dict)
     # What the user calls the field, if not by its path: `--gpu`.
     label: str | None = None
-
-    def __eq__(self, other: object) -> bool:
-        # Pydantic compares private attributes too, and origin is no part of a model's meaning.
-        return isinstance(other, Source)
-
-    def __hash__(self) -> int:
-        return 0
 
     def problem(self, fault: Fault) -> Problem:
         location, message = fault

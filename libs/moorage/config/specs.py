@@ -99,7 +99,7 @@ def to_offer_query(
 
 def draft_fleet_spec(fleet: Fleet) -> spec_pb2.FleetSpec:
     return spec_pb2.FleetSpec(
-        name=fleet.name,
+        name=fleet.name or "",
         nodes=spec_pb2.NodeCount(**dict(fleet.nodes or {})),
         blocks=0 if fleet.blocks == "auto" else fleet.blocks,
         resources=_resources(fleet.resources),
@@ -117,14 +117,14 @@ def draft_run_spec(
     """Returns all of the run that a spec can hold, and its faults. No `archives` skips uploads."""
     faults: list[Fault] = []
     spec = spec_pb2.RunSpec(
-        name=run.name,
-        image=run.image,
-        python=run.python,
-        entrypoint=run.entrypoint,
-        shell=run.shell,
-        user=run.user,
+        name=run.name or "",
+        image=run.image or "",
+        python=run.python or "",
+        entrypoint=run.entrypoint or "",
+        shell=run.shell or "",
+        user=run.user or "",
         privileged=run.privileged,
-        working_dir=run.working_dir,
+        working_dir=run.working_dir or "",
         env=[_variable(name, value, environ, faults) for name, value in run.env.items()],
         resources=_resources(run.resources),
         max_duration=_limit(run.max_duration),
@@ -171,7 +171,7 @@ def _variable(
         faults.append(Fault(("env", name), "its value in your environment is not UTF-8 text"))
     else:
         value = environ[name]
-    return spec_pb2.EnvVar(name=name, value=value, literal=True)
+    return spec_pb2.EnvVar(name=name, value=value or "", literal=True)
 
 
 def _add_storage(
@@ -199,12 +199,13 @@ def _add_storage(
         if repo.local_path is not None:
             spec.repo.archive_digest = digest(("repos", 0), repo.local_path)
         else:
-            every_branch = run.single_branch is False
-            spec.repo.remote.CopyFrom(
-                spec_pb2.GitRemote(
-                    url=repo.url, branch=repo.branch, hash=repo.hash, all_branches=every_branch
-                )
+            remote = spec.repo.remote
+            remote.url, remote.branch, remote.hash = (
+                repo.url or "",
+                repo.branch or "",
+                repo.hash or "",
             )
+            remote.all_branches = run.single_branch is False
 
 
 def _range(bounds: Range[int] | Range[float] | None) -> resources_pb2.Range | None:
@@ -218,7 +219,7 @@ def _resources(resources: Resources | None) -> resources_pb2.Resources | None:
     cpu, gpu = resources.cpu, resources.gpu
     message = resources_pb2.Resources(
         cpus=_range(cpu.count) if cpu and cpu._written("count") else None,
-        cpu_arch=cpu.arch if cpu else None,
+        cpu_arch=cpu.arch if cpu and cpu.arch else "",
         memory_gb=_range(resources.memory),
         disk_gb=_range(resources.disk),
         shm_size_gb=resources.shm_size,
@@ -226,7 +227,7 @@ def _resources(resources: Resources | None) -> resources_pb2.Resources | None:
         if gpu is None
         else resources_pb2.GpuRequirement(
             count=_range(gpu.count) if gpu._written("count") else None,
-            vendor=gpu.vendor,
+            vendor=gpu.vendor or "",
             names=gpu.name,
             memory_gb=_range(gpu.memory),
             total_memory_gb=_range(gpu.total_memory),

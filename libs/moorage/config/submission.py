@@ -29,14 +29,15 @@ def submission_faults(configuration: Configuration) -> Iterator[Fault]:
                 yield Fault((field,), "needed to create a preset")
     elif configuration.type != "gateway":
         yield from _reference_faults(configuration)
-        gpu = configuration.resources and configuration.resources.gpu
-        if gpu and gpu.vendor in ("amd", "intel", "tenstorrent") and gpu.count.max != 0:
-            if not (configuration.image or configuration.docker or _has_groups(configuration)):
-                yield Fault(("resources", "gpu"), f"a GPU from `{gpu.vendor}` needs an `image`")
+        yield from _vendor_faults(configuration)
 
 
-def _has_groups(run: RunConfiguration) -> bool:
-    return bool(run.replica_groups if run.type == "service" else getattr(run, "groups", None))
+def _vendor_faults(run: RunConfiguration) -> Iterator[Fault]:
+    groups = run.replica_groups if run.type == "service" else getattr(run, "groups", None)
+    if run.image or run.docker or groups or not run.resources or not (gpu := run.resources.gpu):
+        return
+    if gpu.vendor in ("amd", "intel", "tenstorrent") and gpu.count.max != 0:
+        yield Fault(("resources", "gpu"), f"a GPU from `{gpu.vendor}` needs an `image`")
 
 
 def _group_sizes(run: RunConfiguration) -> list[int]:
@@ -44,8 +45,9 @@ def _group_sizes(run: RunConfiguration) -> list[int]:
     if run.type == "task":
         return [group.nodes for group in run.groups or ()] or [run.nodes]
     if run.type == "service":
-        counts = [group.replicas for group in run.replica_groups] or [run.replicas]
-        return [getattr(count, "min", None) or 0 for count in counts]
+        if run.replica_groups or isinstance(run.replicas, list):
+            return [group.replicas.min or 0 for group in run.replica_groups]
+        return [run.replicas.min or 0]
     return []
 
 

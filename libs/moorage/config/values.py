@@ -94,8 +94,11 @@ def show(value: object) -> str:
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
     from difflib import get_close_matches
+    from unicodedata import normalize
 
-    matches = get_close_matches(word[:60].strip().lower(), list(choices), n=1, cutoff=0.65)
+    matches = get_close_matches(
+        normalize("NFKC", word[:60]).strip().lower(), list(choices), n=1, cutoff=0.65
+    )
     return matches[0] if matches else None
 
 

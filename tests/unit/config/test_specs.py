@@ -1,0 +1,389 @@
+"""From a configuration to a spec: what is carried, what is refused, and what `check` says."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+from google.protobuf.json_format import MessageToDict, ParseDict
+
+from moorage.config import (
+    ConfigError,
+    Fleet,
+    Task,
+    check,
+    loads,
+    to_fleet_spec,
+    to_run_spec,
+    warnings,
+)
+from moorage.config.resources import Cpu, Gpu, Resources
+from moorage.config.rules import check_fleet_spec, check_run_spec
+from moorage.config.support import OBSOLETE_FIELDS, UNSUPPORTED_FIELDS
+from moorage.v1 import spec_pb2
+
+TASK = "type: task\ncommands: [x]\n"
+DIGEST = "ab" * 32
+REMOTE = {"url": "https://host/r.git"}
+
+
+def spec_of(model, **options):
+    if model.type == "fleet":
+        return to_fleet_spec(model)
+    return to_run_spec(model, **{"environ": {}, "archives": {"a": DIGEST}} | options)
+
+
+def as_dict(message):
+    return MessageToDict(message, preserving_proto_field_name=True)
+
+
+def refusal(text, **options):
+    with pytest.raises(ConfigError) as caught:
+        spec_of(loads(text, path="f.yml"), **options)
+    return str(caught.value)
+
+
+def test_a_task_is_carried_whole():
+    task = loads("""
+        type: task
+        name: train
+        image: reg/img:1
+        registry_auth: {username: me, password: "${{ env.TOKEN }}"}
+        commands: ["run ${{run.args}}"]
+        env: [TOKEN, "PATH=bin:$PATH"]
+        resources: {cpu: "arm:4..", gpu: {name: L4, compute_capability: 8.9}, shm_size: 512MB}
+        volumes: [/a/:/b]
+        files: [a:~/b]
+        repos: [{url: "https://host/r.git", branch: dev, if_exists: skip}]
+        single_branch: false
+        max_duration: 1.5h
+        stop_duration: off
+        idle_duration: 0
+        backends: [aws, local]
+        spot_policy: auto
+        fleets: [big]
+        creation_policy: reuse
+    """)
+    spec = spec_of(task, args=["a b", "$(c)"], environ={"TOKEN": "$$ ${{ x"})
+    assert as_dict(spec) == {
+        "name": "train",
+        "task": {"commands": ["run 'a b' '$(c)'"]},
+        "image": "reg/img:1",
+        "registry_auth": {"username": "me", "password": "$$ ${{ x"},
+        "env": [
+            {"name": "TOKEN", "value": "$$ ${{ x", "literal": True},
+            {"name": "PATH", "value": "bin:$PATH"},
+        ],
+        "resources": {
+            "cpus": {"min": 4},
+            "cpu_arch": "arm",
+            "gpu": {"names": ["L4"], "compute_capability": {"major": 8, "minor": 9}},
+            "shm_size_gb": 0.5,
+        },
+        "mounts": [{"instance_path": "/a", "path": "/b"}],
+        "files": [{"path": "~/b", "archive_digest": DIGEST}],
+        "repo": {
+            "path": ".",
+            "skip_if_exists": True,
+            "remote": REMOTE | {"branch": "dev", "all_branches": True},
+        },
+        "max_duration": {"duration": "5400s"},
+        "stop_duration": {"off": True},
+        "placement": {
+            "filter": {"backends": ["local"], "spot_policy": "SPOT_POLICY_AUTO"},
+            "fleets": ["big"],
+            "reuse_only": True,
+            "idle_duration": {"duration": "0s"},
+        },
+    }
+    assert check_run_spec(spec) == []
+
+
+def test_a_fleet_is_carried_whole():
+    fleet = Fleet(name="ab", nodes="1..", blocks="auto", resources={"gpu": 0}, idle_duration=-1)
+    assert as_dict(to_fleet_spec(fleet)) == {
+        "name": "ab",
+        "nodes": {"min": 1, "target": 1},
+        "blocks": 0,
+        "resources": {"gpu": {"count": {"min": 0, "max": 0}}},
+        "filter": {},
+        "idle_duration": {"off": True},
+    }
+
+
+@pytest.mark.parametrize("start", [TASK, "type: fleet\nnodes: 1\n"])
+def test_minimums_that_were_not_written_are_not_sent(start):
+    spec = spec_of(loads(start + "resources: {cpu: arm, gpu: {}}"))
+    assert as_dict(spec.resources) == {"cpu_arch": "arm", "gpu": {}}
+
+
+@pytest.mark.parametrize(
+    ("written", "run"),
+    [
+        ("echo $${{ x }}", "echo ${{ x }}"),
+        ("echo $A $${{ x }}", "echo $A ${{ x }}"),
+        ("echo $A $${{ run.args }}", "echo $A $arg"),
+        ("echo $$", "echo $"),
+        ("echo $$$$", "echo $$"),
+        ("echo $HOME $$", "echo $HOME $$"),
+        ("echo ${A} ${{ run.args }} $", "echo ${A} arg $"),
+    ],
+)
+def test_dollars_in_commands_mean_what_they_do_in_dstack(written, run):
+    assert spec_of(Task(commands=[written]), args=["arg"]).task.commands == [run]
+
+
+# A value other than the default for every field. A new field fails below until it has one here.
+SETTINGS = {
+    "availability_zones": ["z"],
+    "backend_options": [{"type": "vastai"}],
+    "backends": ["local"],
+    "blocks": 2,
+    "commands": ["y"],
+    "creation_policy": "reuse",
+    "docker": True,
+    "dstack": True,
+    "entrypoint": "e",
+    "env": ["A=1"],
+    "files": ["a"],
+    "fleets": ["big"],
+    "groups": [{"commands": ["x"]}],
+    "home_dir": "/h",
+    "idle_duration": "1m",
+    "image": "i",
+    "instance_types": ["t"],
+    "instances": ["i-0"],
+    "max_cost": 1,
+    "max_duration": "1m",
+    "max_price": 1,
+    "name": "ab",
+    "nodes": 2,
+    "nvcc": True,
+    "outputs": ["o"],
+    "placement": "cluster",
+    "ports": [80],
+    "priority": 1,
+    "privileged": True,
+    "python": "3.12",
+    "queue": "1h",
+    "regions": ["r"],
+    "registry_auth": {"username": "u", "password": "p"},
+    "repos": ["a"],
+    "reservation": "r",
+    "resources": {"cpu": 1},
+    "retry": True,
+    "runtime": "process",
+    "schedule": {"cron": "* * * * *"},
+    "setup": ["s"],
+    "shell": "sh",
+    "single_branch": False,
+    "spot_policy": "spot",
+    "ssh_config": {"hosts": ["h"]},
+    "startup_order": "master-first",
+    "stop_criteria": "master-done",
+    "stop_duration": "1m",
+    "tags": {"a": "b"},
+    "user": "u",
+    "utilization_policy": {"min_gpu_utilization": 1, "time_window": "5m"},
+    "volumes": ["/a:/b"],
+    "working_dir": "/w",
+}
+PLAIN = {Task: {"commands": ["x"], "repos": [REMOTE]}, Fleet: {"nodes": 1}}
+MANUAL = Path(__file__).parents[3] / "docs/configuration.md"
+
+
+@pytest.mark.parametrize(
+    ("model", "field"),
+    [(model, field) for model in PLAIN for field in model.model_fields if field != "type"],
+)
+def test_every_field_takes_effect_or_is_refused_or_is_obsolete(model, field):
+    plain = spec_of(model(**PLAIN[model]))
+    changed = model(**({} if field == "groups" else PLAIN[model]) | {field: SETTINGS[field]})
+    assert re.search(rf"`{field}[`:]", MANUAL.read_text("utf-8"))
+    if field in UNSUPPORTED_FIELDS or f"{changed.type}:{field}" in UNSUPPORTED_FIELDS:
+        with pytest.raises(ConfigError, match=f": {field}: .*not supported yet"):
+            spec_of(changed)
+    elif field in OBSOLETE_FIELDS:
+        assert [warning.field for warning in warnings(changed)] == [field]
+    else:
+        assert spec_of(changed) != plain
+
+
+RESOURCE_SETTINGS = {"arch": "arm", "vendor": "nvidia", "name": "L4"}
+
+
+@pytest.mark.parametrize(
+    ("section", "field"),
+    [
+        (section, field)
+        for section, model in ((None, Resources), ("cpu", Cpu), ("gpu", Gpu))
+        for field in model.model_fields
+    ],
+)
+def test_every_resource_takes_effect(section, field):
+    def spec(setting):
+        return spec_of(Task(image="i", resources={section: setting} if section else setting))
+
+    assert spec({field: RESOURCE_SETTINGS.get(field, 3)}) != spec({})
+
+
+def test_values_that_ask_for_nothing_are_not_refused():
+    quiet = "nodes: 1\nretry: false\npriority: 0\ndocker: false\nports: []\ntags: {}\nnvcc: no"
+    assert spec_of(loads(TASK + quiet)) == spec_of(loads(TASK))
+    assert spec_of(Task(image="i", nvcc=True)) == spec_of(Task(image="i"))
+    assert spec_of(Fleet(nodes=1, placement="any", retry=False)) == spec_of(Fleet(nodes=1))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("type: service\nport: 1\nimage: i", "f.yml:1: type: services are not supported yet"),
+        ("type: dev-environment", "f.yml:1: type: dev environments are not"),
+        ("type: volume\nbackend: local", "f.yml:1: type: network volumes are not"),
+        ("type: gateway\nbackend: aws\nregion: r", "f.yml:1: type: gateways are not"),
+        ("type: preset\nbase: b", "f.yml:1: type: presets are not"),
+        (TASK + "volumes:\n- /a:/a\n- v:/v", "f.yml:5: volumes[1].name: network volumes are not"),
+        (TASK + "fleets: [p/big]", "f.yml:3: fleets[0].project: fleets of another project"),
+        (TASK + "backends: [aws, gcp]", "f.yml:3: backends: not supported yet: `aws`, `gcp`"),
+        (TASK + "env:\n- A\n- B=${{ secrets.b }}", "f.yml:5: env.B: `${{ secrets.NAME }}` is not"),
+        (TASK + "env:\n- A=1\n- B", "f.yml:5: env.B: is not set in your environment"),
+        ("type: task\ncommands: ['${{ secrets.b }}']", "in `env` and write `$NAME` here"),
+        ("type: task\ncommands: ['${{ groups[0].nodes[1].IP_ADDRESS }}']", "only 1"),
+        (TASK + "registry_auth: {username: u, password: '${{ env.P }}'}", "`P`, which is not in"),
+        (TASK + "repos: [{local_path: a, branch: b}]", "f.yml:3: repos[0].branch: not supported"),
+        (TASK + "files: [a, b]", "f.yml:3: files[1]: `b` is a local path, and must be uploaded"),
+        (TASK + "name: My_Run", "try `my-run`"),
+        (TASK + "working_dir: src", "f.yml:3: working_dir: `src` is not an absolute path"),
+        (TASK + "image: “a”", "f.yml:3: image: is not an image's name"),
+        (TASK + "resources: {gpu: amd}", "f.yml:3: resources.gpu: a GPU from `amd` needs an"),
+        ("type: fleet", "f.yml:1: nodes: a fleet needs `nodes`"),
+        ("type: fleet\nnodes: 1\nssh_config: {hosts: [h]}", "f.yml:2: nodes: is for a cloud fleet"),
+        ("type: fleet\nssh_config: {hosts: [h]}", "ssh_config.hosts[0]: needs a `user`"),
+    ],
+)
+def test_what_apply_refuses_by_name_check_only_warns_of(text, said, tmp_path, monkeypatch):
+    assert said in refusal(text)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("B", raising=False)
+    Path("f.yml").write_text(text, "utf-8")
+    report = check("f.yml")
+    assert not report.errors
+    said = said.replace("is a local path, and must be uploaded", "does not exist")
+    assert said in "\n".join(map(str, report.warnings))
+
+
+def test_the_wrong_type_is_refused():
+    with pytest.raises(ConfigError, match="this is a fleet"):
+        to_run_spec(Fleet(nodes=1), environ={})
+    with pytest.raises(ConfigError, match="this is a task"):
+        to_fleet_spec(Task(image="i"))
+
+
+def test_a_spec_never_takes_values_from_the_process_environment(monkeypatch):
+    monkeypatch.setenv("SERVER_SECRET", "x")
+    assert "is not set" in refusal(TASK + "env: [SERVER_SECRET]")
+
+
+def test_bytes_that_are_not_text_are_refused():
+    assert "not UTF-8" in refusal(TASK + "env: [A]", environ={"A": "\udcff"})
+    assert "not UTF-8" in refusal(TASK, args=["\udcff"])
+
+
+def test_references_cannot_multiply_a_value_without_bound():
+    text = "type: task\ncommands: ['" + "${{run.args}}" * 30_000 + "']"
+    assert "over the limit of 1 MiB" in refusal(text, args=["x" * 1_000_000])
+
+
+@pytest.mark.parametrize(
+    ("setting", "field", "words"),
+    [
+        ("resources: {gpu: 4090}", "resources.gpu", "`RTX4090`"),
+        ("resources: {gpu: 'A100:40'}", "resources.gpu", "`40GB`"),
+        ("resources: {gpu: {name: 'L4,T4'}}", "resources.gpu.name", "write a list"),
+        ("backends: [local, aws]", "backends", "`aws`"),
+        ("env: [P=pa$$word]", "env.P", "becomes `$`"),
+    ],
+)
+def test_a_trap_is_accepted_with_a_warning(setting, field, words):
+    task = loads(TASK + setting)
+    spec_of(task)
+    [warning] = warnings(task)
+    assert (warning.line, warning.field) == (3, field)
+    assert words in warning.message
+
+
+def test_check_reports_and_never_raises(tmp_path):
+    (tmp_path / "a").touch()
+    (tmp_path / "t.yml").write_text(TASK + "files: [a]")
+    report = check(tmp_path / "t.yml")
+    assert (report.errors, report.warnings) == ([], [])
+    assert "no such file" in check(tmp_path / "absent").errors[0].message
+    assert "is a directory" in check(tmp_path).errors[0].message
+
+
+@pytest.mark.parametrize(
+    ("change", "field"),
+    [
+        ({"name": "ok\n"}, "name"),
+        ({"task": {}}, "commands"),
+        ({"task": {"commands": ["é" * 25_000] * 2}}, "commands"),
+        ({"task": {"commands": ["a\0"]}}, "commands[0]"),
+        ({"image": "i", "python": "3.12"}, "python"),
+        ({"image": "--privileged"}, "image"),
+        ({"python": "--help"}, "python"),
+        ({"shell": "zsh"}, "shell"),
+        ({"user": "a b"}, "user"),
+        ({"entrypoint": "a 'b"}, "entrypoint"),
+        ({"entrypoint": " "}, "entrypoint"),
+        ({"working_dir": "/a/../b"}, "working_dir"),
+        ({"mounts": [{"instance_path": "a", "path": "/b"}]}, "volumes[0]"),
+        ({"mounts": [{"instance_path": "/a", "path": "/b"}] * 2}, "volumes[1]"),
+        ({"env": [{"name": "A=B"}]}, "env.A..."),
+        ({"env": [{"name": ""}]}, "env."),
+        ({"env": [{"name": "A"}] * 2}, "env.A"),
+        ({"env": [{"name": "A", "value": "x" * 100_000}]}, "env.A"),
+        ({"env": [{"name": f"A{n}", "value": "x" * 99_000} for n in range(11)]}, None),
+        ({"registry_auth": {"password": "\0"}}, "registry_auth.password"),
+        ({"files": [{"path": "a", "archive_digest": "../" + DIGEST[3:]}]}, "files[0]"),
+        ({"repo": {"path": "."}}, "repos[0]"),
+        ({"repo": {"remote": {"url": "--upload-pack=x"}}}, "repos[0].url"),
+        ({"repo": {"remote": {"url": "ext::sh -c x"}}}, "repos[0].url"),
+        ({"repo": {"remote": {"url": "https://u:p@host/r"}}}, "repos[0].url"),
+        ({"repo": {"remote": REMOTE | {"branch": "-b"}}}, "repos[0].branch"),
+        ({"repo": {"remote": REMOTE | {"hash": "-h"}}}, "repos[0].hash"),
+        ({"resources": {"cpus": {"min": 2, "max": 1}}}, "resources.cpu"),
+        ({"resources": {"cpu_arch": "mips"}}, "resources.cpu"),
+        ({"resources": {"memory_gb": {"min": "NaN"}}}, "resources.memory"),
+        ({"resources": {"gpu": {"count": {"max": -1}}}}, "resources.gpu.count"),
+        ({"resources": {"shm_size_gb": "Infinity"}}, "resources.shm_size"),
+        ({"max_duration": {"duration": "-0.5s"}}, "max_duration"),
+        ({"stop_duration": {"duration": "-1s"}}, "stop_duration"),
+        ({"placement": {"idle_duration": {"duration": "315576000000s"}}}, "idle_duration"),
+        ({"placement": {"filter": {"max_price": 0}}}, "max_price"),
+        ({"placement": {"filter": {"spot_policy": 9}}}, "spot_policy"),
+    ],
+)
+def test_a_typed_run_spec_from_any_client_is_held_to_the_rules(change, field):
+    spec = ParseDict({"task": {"commands": ["x"]}} | change, spec_pb2.RunSpec())
+    assert [problem.field for problem in check_run_spec(spec)] == [field]
+
+
+def test_a_run_spec_needs_a_kind():
+    assert [problem.field for problem in check_run_spec(spec_pb2.RunSpec(image="i"))] == ["type"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "refused"),
+    [
+        ({"blocks": 1024, "nodes": {"target": 1000}}, []),
+        ({"blocks": 1025}, ["blocks"]),
+        ({"name": "X"}, ["name"]),
+        ({"nodes": {"target": 1001}}, ["nodes"]),
+        ({"nodes": {"min": 1}}, ["nodes"]),
+        ({"nodes": {"target": 1, "max": 0}}, ["nodes"]),
+        ({"resources": {"disk_gb": {"min": math.inf}}}, ["resources.disk"]),
+        ({"filter": {"regions": ["\0"]}}, ["regions[0]"]),
+    ],
+)
+def test_a_typed_fleet_spec_from_any_client_is_held_to_the_rules(fields, refused):
+    assert [problem.field for problem in check_fleet_spec(spec_pb2.FleetSpec(**fields))] == refused
