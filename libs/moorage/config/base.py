@@ -82,6 +82,8 @@ class Document(Section):
         # Unlike pydantic's, this leaves out where the values came from.
         return type(other) is type(self) and vars(other) == vars(self)
 
+    __hash__ = None  # type: ignore[assignment]
+
     @property
     def base_dir(self) -> Path:
         """The directory that local paths are relative to: the file's, else the current one."""

@@ -88,7 +88,8 @@ def _message(detail: ErrorDetails) -> str:
     kind, given = detail["type"], detail["input"]
     context = detail.get("ctx", {})
     if kind in _MESSAGES:
-        return _MESSAGES[kind].format(**context)
+        tidy = {k: f"{v:g}" if isinstance(v, float) else v for k, v in context.items()}
+        return _MESSAGES[kind].format(**tidy)
     if kind in ("literal_error", "enum", "union_tag_invalid"):
         given = context.get("tag", given)
         expected = context.get("expected") or context["expected_tags"]

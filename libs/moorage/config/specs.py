@@ -50,6 +50,7 @@ def to_run_spec(
     """Returns the spec to submit, or raises ConfigError with every reason to refuse it.
 
     `archives` maps each local path, as written in `files` and `repos`, to its upload's digest.
+    The `branch` or `hash` of a local repo is for whoever makes that upload to honour.
     """
     source = source_of(configuration)
     if configuration.type == "fleet":

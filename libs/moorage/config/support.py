@@ -69,19 +69,15 @@ def unsupported_faults(document: Document) -> Iterator[Fault]:
             if value not in (None, [], {}, harmless):
                 yield Fault(location, _MESSAGES.get(row, "not supported yet; remove it"))
     if isinstance(document, Run):
-        yield from _run_faults(document)
+        yield from _reference_faults(document)
 
 
-def _run_faults(run: Run) -> Iterator[Fault]:
+def _reference_faults(run: Run) -> Iterator[Fault]:
     for template in run._templates():
         for placeholder in template.placeholders():
             for kind in filter(placeholder.is_a, UNSUPPORTED_REFERENCES):
                 if kind != SECRET or "commands" not in template.location:  # Never valid there.
                     yield Fault(template.location, f"`${{{{ {kind} }}}}` is not supported yet")
-    for index, repo in enumerate(run.repos):
-        for field in repo._written("branch", "hash") if repo.local_path else ():
-            message = "not supported for a local repo, which is sent as it is on disk; use `url`"
-            yield Fault(("repos", index, field), message)
 
 
 def _values_at(value: object, steps: list[str], at: Location) -> Iterator[tuple[Location, object]]:

@@ -250,7 +250,6 @@ def test_values_that_ask_for_nothing_are_not_refused():
         ("type: task\ncommands: ['${{ secrets.b }}']", "in `env` and write `$NAME` here"),
         ("type: task\ncommands: ['${{ groups[0].nodes[1].IP_ADDRESS }}']", "only 1"),
         (TASK + "registry_auth: {username: u, password: '${{ env.P }}'}", "`P`, which is not in"),
-        (TASK + "repos: [{local_path: a, branch: b}]", "f.yml:3: repos[0].branch: not supported"),
         (TASK + "files: [a, b]", "f.yml:3: files[1]: `b` is a local path, and must be uploaded"),
         (TASK + "name: My_Run", "try `my-run`"),
         (TASK + "working_dir: src", "f.yml:3: working_dir: `src` is not an absolute path"),
