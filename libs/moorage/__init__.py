@@ -1,0 +1,88 @@
+"""Moorage's Python SDK. The names in `__all__` are public; the modules behind them are not.
+
+Importing this package loads nothing else: the agent reaches its messages through it, and the
+command line must start quickly.
+"""
+
+import os
+
+__version__ = "0.1.0"
+
+# gRPC reads both when it is imported. With fork support on, children spawned during a call can
+# die before they exec; and its own log lines would land in the middle of a job's output.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+
+TYPE_CHECKING = False  # Type checkers know the name, and importing `typing` is not free.
+if TYPE_CHECKING:
+    from moorage.config import DevEnvironment, Fleet, Service, Task, load, loads
+    from moorage.config.problems import ConfigError
+    from moorage.errors import (
+        ConflictError,
+        InvalidInputError,
+        MoorageError,
+        NotFoundError,
+        UnavailableError,
+        WaitTimeoutError,
+    )
+    from moorage.sdk.async_client import AsyncClient, AsyncFleetHandle, AsyncRun
+    from moorage.sdk.client import Client, FleetHandle, Run
+    from moorage.sdk.plans import Choice, FleetPlan, RunPlan
+    from moorage.sdk.views import Event, Gpu, Hardware, Instance, Job, Offer, OfferList, Target
+
+__all__ = [
+    "AsyncClient",
+    "AsyncFleetHandle",
+    "AsyncRun",
+    "Choice",
+    "Client",
+    "ConfigError",
+    "ConflictError",
+    "DevEnvironment",
+    "Event",
+    "Fleet",
+    "FleetHandle",
+    "FleetPlan",
+    "Gpu",
+    "Hardware",
+    "Instance",
+    "InvalidInputError",
+    "Job",
+    "MoorageError",
+    "NotFoundError",
+    "Offer",
+    "OfferList",
+    "Run",
+    "RunPlan",
+    "Service",
+    "Target",
+    "Task",
+    "UnavailableError",
+    "WaitTimeoutError",
+    "load",
+    "loads",
+]
+
+_NAMES_BY_MODULE = {
+    "config": ("DevEnvironment", "Fleet", "Service", "Task", "load", "loads"),
+    "config.problems": ("ConfigError",),
+    "errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "sdk.async_client": ("AsyncClient", "AsyncFleetHandle", "AsyncRun"),
+    "sdk.client": ("Client", "FleetHandle", "Run"),
+    "sdk.plans": ("Choice", "FleetPlan", "RunPlan"),
+    "sdk.views": ("Event", "Gpu", "Hardware", "Instance", "Job", "Offer", "OfferList", "Target"),
+}
+
+if not TYPE_CHECKING:  # Hidden, or type checkers would accept any misspelt name.
+
+    def __getattr__(name):
+        from importlib import import_module
+
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                globals()[name] = getattr(import_module(f"moorage.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'moorage' has no attribute {name!r}")
+
+    def __dir__():
+        return [*__all__, "__version__"]

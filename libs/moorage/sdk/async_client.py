@@ -1,0 +1,184 @@
+"""The asyncio client. It mirrors client.py, and neither holds any logic."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from moorage.embedded import StartPolicy
+from moorage.sdk import events, fleets, offers, runs
+from moorage.sdk.plans import FleetPlan, RunPlan
+from moorage.sdk.session import DEFAULT_RETRY_SECONDS, Session
+from moorage.sdk.transport import AsyncioTransport
+from moorage.sdk.views import Event, FleetState, OfferList, RunState
+from moorage.v1 import fleet_pb2, runs_pb2
+
+if TYPE_CHECKING:
+    from moorage.config import Configuration
+
+
+class AsyncClient:
+    """Client's twin for asyncio. It belongs to the event loop of its first call."""
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        token: str | None = None,
+        project: str | None = None,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
+        start_server: StartPolicy = "always",
+    ) -> None:
+        self._session = Session(
+            AsyncioTransport(), server, token, project, retry_seconds, start_server
+        )
+        self.project = self._session.project
+        self.runs = AsyncRuns(self._session)
+        self.fleets = AsyncFleets(self._session)
+        self.offers = AsyncOffers(self._session)
+        self.events = AsyncEvents(self._session)
+
+    async def close(self) -> None:
+        """Ends the calls in progress. Runs, and the embedded server, go on."""
+        await self._session.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class AsyncRun(RunState):
+    def __init__(self, session: Session, message: runs_pb2.Run) -> None:
+        super().__init__(message)
+        self._session = session
+
+    def logs(
+        self, *, follow: bool = False, job: int = 0, replica: int = 0, offset: int = 0
+    ) -> AsyncGenerator[bytes, None]:
+        """A job's output from byte `offset`, in pieces that may end inside a character."""
+        return runs.logs(self._session, self.id, follow, job, replica, offset)
+
+    async def watch(self) -> AsyncGenerator[AsyncRun, None]:
+        """The run now and after changes, until it has finished. Brief states may be skipped."""
+        async with aclosing(runs.watch(self._session, self.id)) as changes:
+            async for change in changes:
+                yield AsyncRun(self._session, change.run)
+
+    async def wait(self, timeout: float | None = None) -> AsyncRun:  # noqa: ASYNC109
+        """The run once it has finished, well or badly. `timeout` is in seconds."""
+        return AsyncRun(self._session, await runs.wait(self._session, self.id, timeout))
+
+    async def stop(self, *, abort: bool = False) -> AsyncRun:
+        """Records that the run must stop, and does not wait. `abort` skips the grace period."""
+        return AsyncRun(self._session, await runs.stop(self._session, self.id, abort))
+
+    async def delete(self) -> None:
+        """Deletes a finished run and its logs."""
+        await runs.delete(self._session, self.id)
+
+
+class AsyncFleetHandle(FleetState):
+    def __init__(self, session: Session, message: fleet_pb2.Fleet) -> None:
+        super().__init__(message)
+        self._session = session
+
+    async def watch(self) -> AsyncGenerator[AsyncFleetHandle, None]:
+        """The fleet now and after changes, until it has ended."""
+        async with aclosing(fleets.watch(self._session, self.id)) as changes:
+            async for change in changes:
+                yield AsyncFleetHandle(self._session, change.fleet)
+
+    async def wait(self, timeout: float | None = None) -> AsyncFleetHandle:  # noqa: ASYNC109
+        """The fleet once its instances are ready, or gone if deleted. `timeout` is in seconds.
+
+        Raises ConflictError with reason FLEET_NOT_READY if instances cannot be had.
+        """
+        return AsyncFleetHandle(self._session, await fleets.wait(self._session, self, timeout))
+
+
+class _Collection:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+
+class AsyncRuns(_Collection):
+    async def plan(
+        self,
+        configuration: Configuration,
+        *,
+        max_choices: int = 3,
+        **inputs: Unpack[runs.RunInputs],
+    ) -> RunPlan[AsyncRun]:
+        """What `submit` would do. It hashes the code, and uploads nothing."""
+        draft, answer = await runs.plan(self._session, configuration, max_choices, inputs)
+        active = AsyncRun(self._session, answer.active) if answer.HasField("active") else None
+        return RunPlan(draft, answer, active)
+
+    async def submit(
+        self, configuration: Configuration | RunPlan[Any], **inputs: Unpack[runs.RunInputs]
+    ) -> AsyncRun:
+        """Uploads the code that the server lacks, and returns once the run is accepted."""
+        return AsyncRun(self._session, await runs.submit(self._session, configuration, inputs))
+
+    async def get(self, name: str) -> AsyncRun:
+        """The run with this name or id."""
+        return AsyncRun(self._session, await runs.get(self._session, name))
+
+    async def list(
+        self, *, include_finished: bool = False, limit: int | None = None
+    ) -> builtins.list[AsyncRun]:
+        """Runs, newest first."""
+        found = await runs.list_all(self._session, include_finished, limit)
+        return [AsyncRun(self._session, run) for run in found]
+
+
+class AsyncFleets(_Collection):
+    async def plan(
+        self, configuration: Configuration, *, max_offers: int = 3
+    ) -> FleetPlan[AsyncFleetHandle]:
+        """What `apply` would do."""
+        answer = await fleets.plan(self._session, configuration, max_offers)
+        exists = answer.HasField("existing")
+        return FleetPlan(
+            answer, AsyncFleetHandle(self._session, answer.existing) if exists else None
+        )
+
+    async def apply(self, configuration: Configuration) -> AsyncFleetHandle:
+        """Creates the fleet or updates the one of its name, and does not wait for instances."""
+        return AsyncFleetHandle(self._session, await fleets.apply(self._session, configuration))
+
+    async def get(self, name: str, *, include_ended: bool = False) -> AsyncFleetHandle:
+        """The newest fleet with this name, or the one with this id."""
+        return AsyncFleetHandle(self._session, await fleets.get(self._session, name, include_ended))
+
+    async def list(self, *, include_ended: bool = False) -> builtins.list[AsyncFleetHandle]:
+        """Fleets, newest first."""
+        found = await fleets.list_all(self._session, include_ended)
+        return [AsyncFleetHandle(self._session, fleet) for fleet in found]
+
+    async def delete(
+        self, name: str, *, instances: Sequence[int] | None = None
+    ) -> AsyncFleetHandle:
+        """Starts deleting the fleet, or only the instances with these numbers."""
+        return AsyncFleetHandle(self._session, await fleets.delete(self._session, name, instances))
+
+
+class AsyncOffers(_Collection):
+    async def list(
+        self, *, limit: int | None = None, **filters: Unpack[offers.OfferFilters]
+    ) -> OfferList:
+        """The offers in stock that match, in the order in which a run would try them."""
+        return await offers.list_all(self._session, limit, filters)
+
+
+class AsyncEvents(_Collection):
+    async def list(
+        self, *, run: str | None = None, fleet: str | None = None, since: datetime | None = None
+    ) -> builtins.list[Event]:
+        """Events, oldest first: all, or those within a run or fleet given by name or id."""
+        return await events.list_all(self._session, run, fleet, since)

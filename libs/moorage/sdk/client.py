@@ -1,0 +1,181 @@
+"""The blocking client. It mirrors async_client.py, and neither holds any logic."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from moorage.embedded import StartPolicy
+from moorage.sdk import events, fleets, offers, runs
+from moorage.sdk.plans import FleetPlan, RunPlan
+from moorage.sdk.session import DEFAULT_RETRY_SECONDS, Session
+from moorage.sdk.transport import BlockingTransport, finish, iterate
+from moorage.sdk.views import Event, FleetState, OfferList, RunState
+from moorage.v1 import fleet_pb2, runs_pb2
+
+if TYPE_CHECKING:
+    from moorage.config import Configuration
+
+
+class Client:
+    """A connection to a server, which threads may share.
+
+    The server is `server`, else MOORAGE_SERVER, else the embedded one, which the first call starts.
+    """
+
+    def __init__(
+        self,
+        server: str | None = None,
+        *,
+        token: str | None = None,
+        project: str | None = None,
+        retry_seconds: float = DEFAULT_RETRY_SECONDS,
+        start_server: StartPolicy = "always",
+    ) -> None:
+        self._session = Session(
+            BlockingTransport(), server, token, project, retry_seconds, start_server
+        )
+        self.project = self._session.project
+        self.runs = Runs(self._session)
+        self.fleets = Fleets(self._session)
+        self.offers = Offers(self._session)
+        self.events = Events(self._session)
+
+    def close(self) -> None:
+        """Ends the calls in progress. Runs, and the embedded server, go on."""
+        finish(self._session.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Run(RunState):
+    def __init__(self, session: Session, message: runs_pb2.Run) -> None:
+        super().__init__(message)
+        self._session = session
+
+    def logs(
+        self, *, follow: bool = False, job: int = 0, replica: int = 0, offset: int = 0
+    ) -> Generator[bytes, None, None]:
+        """A job's output from byte `offset`, in pieces that may end inside a character."""
+        return iterate(runs.logs(self._session, self.id, follow, job, replica, offset))
+
+    def watch(self) -> Generator[Run, None, None]:
+        """The run now and after changes, until it has finished. Brief states may be skipped."""
+        with closing(iterate(runs.watch(self._session, self.id))) as changes:
+            for change in changes:
+                yield Run(self._session, change.run)
+
+    def wait(self, timeout: float | None = None) -> Run:
+        """The run once it has finished, well or badly. `timeout` is in seconds."""
+        return Run(self._session, finish(runs.wait(self._session, self.id, timeout)))
+
+    def stop(self, *, abort: bool = False) -> Run:
+        """Records that the run must stop, and does not wait. `abort` skips the grace period."""
+        return Run(self._session, finish(runs.stop(self._session, self.id, abort)))
+
+    def delete(self) -> None:
+        """Deletes a finished run and its logs."""
+        finish(runs.delete(self._session, self.id))
+
+
+class FleetHandle(FleetState):
+    def __init__(self, session: Session, message: fleet_pb2.Fleet) -> None:
+        super().__init__(message)
+        self._session = session
+
+    def watch(self) -> Generator[FleetHandle, None, None]:
+        """The fleet now and after changes, until it has ended."""
+        with closing(iterate(fleets.watch(self._session, self.id))) as changes:
+            for change in changes:
+                yield FleetHandle(self._session, change.fleet)
+
+    def wait(self, timeout: float | None = None) -> FleetHandle:
+        """The fleet once its instances are ready, or gone if deleted. `timeout` is in seconds.
+
+        Raises ConflictError with reason FLEET_NOT_READY if instances cannot be had.
+        """
+        return FleetHandle(self._session, finish(fleets.wait(self._session, self, timeout)))
+
+
+class _Collection:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+
+class Runs(_Collection):
+    def plan(
+        self,
+        configuration: Configuration,
+        *,
+        max_choices: int = 3,
+        **inputs: Unpack[runs.RunInputs],
+    ) -> RunPlan[Run]:
+        """What `submit` would do. It hashes the code, and uploads nothing."""
+        draft, answer = finish(runs.plan(self._session, configuration, max_choices, inputs))
+        active = Run(self._session, answer.active) if answer.HasField("active") else None
+        return RunPlan(draft, answer, active)
+
+    def submit(
+        self, configuration: Configuration | RunPlan[Any], **inputs: Unpack[runs.RunInputs]
+    ) -> Run:
+        """Uploads the code that the server lacks, and returns once the run is accepted."""
+        return Run(self._session, finish(runs.submit(self._session, configuration, inputs)))
+
+    def get(self, name: str) -> Run:
+        """The run with this name or id."""
+        return Run(self._session, finish(runs.get(self._session, name)))
+
+    def list(
+        self, *, include_finished: bool = False, limit: int | None = None
+    ) -> builtins.list[Run]:
+        """Runs, newest first."""
+        found = finish(runs.list_all(self._session, include_finished, limit))
+        return [Run(self._session, run) for run in found]
+
+
+class Fleets(_Collection):
+    def plan(self, configuration: Configuration, *, max_offers: int = 3) -> FleetPlan[FleetHandle]:
+        """What `apply` would do."""
+        answer = finish(fleets.plan(self._session, configuration, max_offers))
+        exists = answer.HasField("existing")
+        return FleetPlan(answer, FleetHandle(self._session, answer.existing) if exists else None)
+
+    def apply(self, configuration: Configuration) -> FleetHandle:
+        """Creates the fleet or updates the one of its name, and does not wait for instances."""
+        return FleetHandle(self._session, finish(fleets.apply(self._session, configuration)))
+
+    def get(self, name: str, *, include_ended: bool = False) -> FleetHandle:
+        """The newest fleet with this name, or the one with this id."""
+        return FleetHandle(self._session, finish(fleets.get(self._session, name, include_ended)))
+
+    def list(self, *, include_ended: bool = False) -> builtins.list[FleetHandle]:
+        """Fleets, newest first."""
+        found = finish(fleets.list_all(self._session, include_ended))
+        return [FleetHandle(self._session, fleet) for fleet in found]
+
+    def delete(self, name: str, *, instances: Sequence[int] | None = None) -> FleetHandle:
+        """Starts deleting the fleet, or only the instances with these numbers."""
+        return FleetHandle(self._session, finish(fleets.delete(self._session, name, instances)))
+
+
+class Offers(_Collection):
+    def list(
+        self, *, limit: int | None = None, **filters: Unpack[offers.OfferFilters]
+    ) -> OfferList:
+        """The offers in stock that match, in the order in which a run would try them."""
+        return finish(offers.list_all(self._session, limit, filters))
+
+
+class Events(_Collection):
+    def list(
+        self, *, run: str | None = None, fleet: str | None = None, since: datetime | None = None
+    ) -> builtins.list[Event]:
+        """Events, oldest first: all, or those within a run or fleet given by name or id."""
+        return finish(events.list_all(self._session, run, fleet, since))

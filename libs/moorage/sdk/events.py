@@ -1,0 +1,34 @@
+"""One history out of the events that three services keep."""
+
+from datetime import datetime
+from typing import Any
+
+from moorage.sdk import fleets, runs
+from moorage.sdk.paging import collect
+from moorage.sdk.session import Session
+from moorage.sdk.views import Event
+from moorage.v1 import common_pb2, fleet_pb2, jobs_pb2, runs_pb2
+
+_LISTS: tuple[tuple[Any, Any], ...] = (
+    (runs_pb2.ListRunEventsRequest, runs_pb2.ListRunEventsResponse),
+    (jobs_pb2.ListJobEventsRequest, jobs_pb2.ListJobEventsResponse),
+    (fleet_pb2.ListFleetEventsRequest, fleet_pb2.ListFleetEventsResponse),
+)
+
+
+async def list_all(
+    session: Session, run: str | None, fleet: str | None, since: datetime | None
+) -> list[Event]:
+    selection = common_pb2.EventFilter()
+    if run is not None:
+        selection.run_id = (await runs.get(session, run)).id
+    if fleet is not None:
+        selection.fleet_id = (await fleets.get(session, fleet, False)).id
+    if since is not None:
+        selection.since.FromDatetime(since.astimezone())  # A naive time is local, as elsewhere.
+    events: list[common_pb2.Event] = []
+    for request_type, response_type in _LISTS:
+        request = request_type(project=session.project, filter=selection)
+        events += (await collect(session, request, response_type, "events"))[0]
+    events.sort(key=lambda event: event.time.ToNanoseconds())
+    return [Event._read(event) for event in events]

@@ -1,0 +1,113 @@
+"""What both clients do with fleets."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from typing import TYPE_CHECKING
+
+from moorage.errors import ConflictError, InvalidInputError, WaitTimeoutError
+from moorage.sdk.drafts import draft_fleet
+from moorage.sdk.paging import collect, require_count
+from moorage.sdk.session import Session
+from moorage.sdk.views import FleetState
+from moorage.v1 import common_pb2
+from moorage.v1 import fleet_pb2 as api
+
+if TYPE_CHECKING:
+    from moorage.config import Configuration
+
+_PLANNED_ENDS = (
+    common_pb2.REASON_IDLE_TIMEOUT,
+    common_pb2.REASON_TERMINATED_BY_USER,
+    common_pb2.REASON_FLEET_SPEC_MISMATCH,
+)
+
+
+async def plan(
+    session: Session, configuration: Configuration, max_offers: int
+) -> api.PlanFleetResponse:
+    require_count(max_offers=max_offers)
+    spec = draft_fleet(configuration)
+    request = api.PlanFleetRequest(project=session.project, spec=spec, max_offers=max_offers)
+    return await session.call(request, api.PlanFleetResponse)
+
+
+async def apply(session: Session, configuration: Configuration) -> api.Fleet:
+    request = api.ApplyFleetRequest(
+        project=session.project, spec=draft_fleet(configuration), request_id=str(uuid.uuid4())
+    )
+    return (await session.call(request, api.ApplyFleetResponse)).fleet
+
+
+async def get(session: Session, fleet: str, include_ended: bool) -> api.Fleet:
+    request = api.GetFleetRequest(project=session.project, fleet=fleet, include_ended=include_ended)
+    return (await session.call(request, api.GetFleetResponse)).fleet
+
+
+async def list_all(session: Session, include_ended: bool) -> list[api.Fleet]:
+    request = api.ListFleetsRequest(project=session.project, include_ended=include_ended)
+    return (await collect(session, request, api.ListFleetsResponse, "fleets"))[0]
+
+
+async def delete(session: Session, fleet: str, instances: Sequence[int] | None) -> api.Fleet:
+    if instances is not None and not instances:
+        # To the server, no numbers mean the whole fleet.
+        raise InvalidInputError(
+            "`instances` is empty. Leave it out to delete the whole fleet.", "INVALID_REQUEST"
+        )
+    for number in instances or ():
+        require_count(instance=number)
+    # By id, so that a retry cannot strike a new fleet that has taken the name.
+    fleet_id = (await get(session, fleet, False)).id
+    request = api.DeleteFleetRequest(
+        project=session.project, fleet=fleet_id, instance_numbers=instances
+    )
+    return (await session.call(request, api.DeleteFleetResponse)).fleet
+
+
+def watch(
+    session: Session, fleet_id: str, timeout_seconds: float | None = None
+) -> AsyncGenerator[api.WatchFleetResponse, None]:
+    request = api.WatchFleetRequest(project=session.project, fleet=fleet_id)
+    return session.stream(lambda: request, api.WatchFleetResponse, timeout_seconds)
+
+
+async def wait(session: Session, before: FleetState, timeout_seconds: float | None) -> api.Fleet:
+    fleet = before
+    with suppress(WaitTimeoutError):
+        async with aclosing(watch(session, before.id, timeout_seconds)) as changes:
+            async for change in changes:
+                fleet = FleetState(change.fleet)
+                if await _has_settled(session, before, fleet):
+                    return change.fleet
+    raise WaitTimeoutError(
+        f"Fleet {fleet.name} has not settled after {timeout_seconds} s.", "WAIT_TIMED_OUT"
+    )
+
+
+async def _has_settled(session: Session, before: FleetState, fleet: FleetState) -> bool:
+    if fleet.status == "terminated" and before.status == "active":
+        raise ConflictError(f"Fleet {fleet.name} was deleted.", "FLEET_NOT_READY")
+    if fleet.status != "active":
+        return fleet.status == "terminated"
+    ready = sum(instance.status in ("idle", "busy") for instance in fleet.instances)
+    if ready < len(fleet.instances):
+        return False
+    if ready >= fleet.target_nodes:
+        return True
+    # Short of its target, with nothing under way. The stream leaves out the instances that failed.
+    cause = fleet.waiting_for or _latest_failure(await get(session, fleet.id, True))
+    if cause:
+        raise ConflictError(
+            f"Fleet {fleet.name} has {ready} of {fleet.target_nodes} instances. {cause}",
+            "FLEET_NOT_READY",
+        )
+    return ready >= fleet.min_nodes
+
+
+def _latest_failure(fleet: api.Fleet) -> str | None:
+    ended = [instance.cause for instance in fleet.instances if instance.HasField("cause")]
+    cause = max(ended, key=lambda cause: cause.time.ToNanoseconds(), default=None)
+    return cause.message if cause and cause.reason not in _PLANNED_ENDS else None

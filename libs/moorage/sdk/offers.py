@@ -1,0 +1,42 @@
+"""What both clients do with offers."""
+
+from collections.abc import Sequence
+from typing import TypedDict
+
+from moorage import config
+from moorage.sdk.drafts import refusing_bad_configuration
+from moorage.sdk.paging import collect
+from moorage.sdk.session import Session
+from moorage.sdk.views import Offer, OfferList
+from moorage.v1 import backends_pb2, resources_pb2
+
+
+class OfferFilters(TypedDict, total=False):
+    """Each is written as in a configuration."""
+
+    cpu: str | int | None
+    memory: str | float | None
+    gpu: str | int | None
+    disk: str | float | None
+    backends: Sequence[str] | None
+    regions: Sequence[str] | None
+    availability_zones: Sequence[str] | None
+    instance_types: Sequence[str] | None
+    spot_policy: str | None
+    max_price: str | float | None
+
+
+_RESOURCES = ("cpu", "memory", "gpu", "disk")
+
+
+async def list_all(session: Session, limit: int | None, filters: OfferFilters) -> OfferList:
+    flags = {f"resources.{k}" if k in _RESOURCES else k: value for k, value in filters.items()}
+    with refusing_bad_configuration():
+        resources, offer_filter = config.to_offer_query(flags)
+    # Asked as a run would ask, so that these are the offers that `apply` would see.
+    requirements = resources_pb2.Requirements(
+        blocks=1, job_resources=resources, job_filter=offer_filter
+    )
+    request = backends_pb2.ListOffersRequest(project=session.project, requirements=requirements)
+    offers, page = await collect(session, request, backends_pb2.ListOffersResponse, "offers", limit)
+    return OfferList(map(Offer._read, offers), page.total_size, page.why_none, page.backend_errors)

@@ -1,0 +1,70 @@
+"""What submitting a run or applying a fleet would do."""
+
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
+
+from moorage.sdk.drafts import RunDraft
+from moorage.sdk.views import FleetState, Hardware, Offer, OfferList, RunState
+from moorage.v1 import fleet_pb2, runs_pb2, spec_pb2
+
+AnyRun = TypeVar("AnyRun", bound=RunState)
+AnyFleet = TypeVar("AnyFleet", bound=FleetState)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One place that a job could go to. `instance` is None for a new one."""
+
+    fleet: str
+    instance: str | None
+    offer: Offer
+    share: Hardware
+    blocks: int
+    total_blocks: int
+
+    @classmethod
+    def _read(cls, message: fleet_pb2.Choice) -> Self:
+        return cls(
+            fleet=message.fleet,
+            instance=message.instance or None,
+            offer=Offer._read(message.offer),
+            share=Hardware._read(message.share),
+            blocks=message.blocks,
+            total_blocks=message.total_blocks,
+        )
+
+
+class RunPlan(Generic[AnyRun]):
+    """`active` is the unfinished run of that name, from which it differs in `changed_fields`."""
+
+    def __init__(
+        self, draft: RunDraft, answer: runs_pb2.PlanRunResponse, active: AnyRun | None
+    ) -> None:
+        self._draft = draft
+        self.name: str | None = answer.spec.name or None
+        self.spec: spec_pb2.RunSpec = answer.spec
+        self.image: str | None = answer.image or None
+        self.code_bytes: int = sum(archive.size_bytes for archive in draft.archives)
+        self.choices: tuple[Choice, ...] = tuple(map(Choice._read, answer.prospects.choices))
+        self.total_choices: int = answer.prospects.total_choices
+        self.why_none: str | None = answer.prospects.why_none or None
+        self.backend_errors: tuple[str, ...] = tuple(answer.prospects.backend_errors)
+        self.active = active
+        self.changed_fields: tuple[str, ...] = tuple(answer.changed_fields)
+
+
+class FleetPlan(Generic[AnyFleet]):
+    """`existing` is the fleet of that name, whose instances may have to be replaced."""
+
+    def __init__(self, answer: fleet_pb2.PlanFleetResponse, existing: AnyFleet | None) -> None:
+        self.name: str | None = answer.spec.name or None
+        self.spec: spec_pb2.FleetSpec = answer.spec
+        self.offers = OfferList(
+            map(Offer._read, answer.offers),
+            answer.total_offers,
+            answer.why_none,
+            answer.backend_errors,
+        )
+        self.existing = existing
+        self.changed: bool = existing is None or answer.existing.spec != answer.spec
+        self.replaces_instances: bool = answer.replaces_instances

@@ -1,0 +1,284 @@
+"""A client's link to its server. Every deadline and every retry is here."""
+
+import ipaddress
+import logging
+import os
+import random
+import threading
+import time
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import aclosing
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import grpc
+from google.protobuf.message import Message
+
+from moorage import embedded
+from moorage.embedded import Server, StartPolicy
+from moorage.errors import (
+    ConflictError,
+    InvalidInputError,
+    MoorageError,
+    NotFoundError,
+    UnavailableError,
+    WaitTimeoutError,
+)
+from moorage.home import home_directory
+from moorage.sdk.transport import Attempt, ChannelClosedError, Transport
+
+Request = TypeVar("Request", bound=Message)
+Response = TypeVar("Response", bound=Message)
+
+DEFAULT_RETRY_SECONDS = 60.0
+_CALL_SECONDS = 60.0
+_SLOWEST_UPLOAD_BYTES_PER_SECOND = 100_000
+# A named server that has never answered is more likely misspelt than restarting.
+_FIRST_CONTACT_SECONDS = 3.0
+# Longer than gRPC tries to connect: a silent stream that lasted this long was really open.
+_PROOF_OF_LIFE_SECONDS = 25.0
+_QUIET_RETRY_SECONDS = 4.0
+
+_CODE = grpc.StatusCode
+_ERROR_TYPES: dict[grpc.StatusCode, type[MoorageError]] = {
+    _CODE.INVALID_ARGUMENT: InvalidInputError,
+    _CODE.OUT_OF_RANGE: InvalidInputError,
+    _CODE.NOT_FOUND: NotFoundError,
+    _CODE.ALREADY_EXISTS: ConflictError,
+    _CODE.FAILED_PRECONDITION: ConflictError,
+    _CODE.UNAVAILABLE: UnavailableError,
+    _CODE.DEADLINE_EXCEEDED: UnavailableError,
+    _CODE.CANCELLED: UnavailableError,
+}
+
+log = logging.getLogger("moorage")
+
+
+class Session:
+    def __init__(
+        self,
+        transport: Transport,
+        server: str | None,
+        token: str | None,
+        project: str | None,
+        retry_seconds: float,
+        start_server: StartPolicy,
+    ) -> None:
+        self.transport = transport
+        self.project = project or os.environ.get("MOORAGE_PROJECT", "").strip() or "main"
+        self._home = home_directory()
+        self._retry_seconds = retry_seconds
+        self._start_policy = start_server
+        self._named: Server | None = None
+        self._tls = False
+        if server := server or os.environ.get("MOORAGE_SERVER", "").strip():
+            address, self._tls = parse_address(server)
+            token = token or os.environ.get("MOORAGE_TOKEN")
+            self._named = Server(address, "")
+        self._token = (token or "").strip()
+        if not (self._token.isascii() and self._token.isprintable()):
+            raise InvalidInputError(
+                "The token holds characters that no token has. Copy it again.", "INVALID_REQUEST"
+            )
+        self._lock = threading.Lock()
+        self._server: Server | None = None
+        self._channel: Any = None
+        self._answered = False
+        self._closed = False
+
+    async def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            channel, self._channel = self._channel, None
+        if channel is not None:
+            await self.transport.close(channel)
+
+    async def call(self, request: Message, response_type: type[Response]) -> Response:
+        """Calls the method that answers with `response_type`. A retry sends the same request."""
+        return await self._retrying(
+            response_type, _CALL_SECONDS, lambda attempt: self.transport.call(attempt, request)
+        )
+
+    async def upload(
+        self,
+        requests: Callable[[], Iterator[Message]],
+        response_type: type[Response],
+        size_bytes: int,
+    ) -> Response:
+        return await self._retrying(
+            response_type,
+            _CALL_SECONDS + size_bytes / _SLOWEST_UPLOAD_BYTES_PER_SECOND,
+            lambda attempt: self.transport.upload(attempt, requests()),
+        )
+
+    async def stream(
+        self,
+        request: Callable[[], Message],
+        response_type: type[Response],
+        timeout_seconds: float | None = None,
+    ) -> AsyncGenerator[Response, None]:
+        """Streams, and after a break goes on with a new `request()`. Repeats are left out."""
+        deadline = None if timeout_seconds is None else time.monotonic() + timeout_seconds
+        policy, outage, previous = self._start_policy, _Outage(), None
+        while True:
+            server = await self._locate(policy)
+            # Whoever stops the server under an open stream means it to stay stopped.
+            policy = "never" if policy == "never" else "after_crash"
+            opened = time.monotonic()
+            left = None if deadline is None else max(deadline - opened, 0)
+            attempt = await self._attempt(server, response_type, left)
+            try:
+                async with aclosing(self.transport.stream(attempt, request())) as responses:
+                    async for response in responses:
+                        self._answered = True
+                        if response != previous:
+                            previous, outage = response, _Outage()
+                            yield response
+                return
+            except (grpc.RpcError, ChannelClosedError) as error:
+                now = time.monotonic()
+                # gRPC rounds a deadline, so its timer can fire a moment before ours.
+                if deadline is not None and now > deadline - 0.05:
+                    raise WaitTimeoutError("The wait timed out.", "WAIT_TIMED_OUT") from None
+                if now - opened > _PROOF_OF_LIFE_SECONDS:
+                    outage = _Outage()
+                await self._pause_or_raise(error, server, outage)
+
+    async def _retrying(
+        self,
+        response_type: type[Response],
+        timeout_seconds: float,
+        send: Callable[[Attempt], Awaitable[Response]],
+    ) -> Response:
+        outage = _Outage()
+        while True:
+            server = await self._locate(self._start_policy)
+            try:
+                response = await send(await self._attempt(server, response_type, timeout_seconds))
+            except (grpc.RpcError, ChannelClosedError) as error:
+                await self._pause_or_raise(error, server, outage)
+            else:
+                self._answered = True
+                return response
+
+    async def _pause_or_raise(self, failure: Exception, server: Server, outage: "_Outage") -> None:
+        self._check_open()
+        if isinstance(failure, grpc.RpcError):
+            error = _translate(failure, server.address)
+        else:
+            error = UnavailableError("The server keeps restarting.", "SERVER_UNREACHABLE")
+        if error.reason != "SERVER_UNREACHABLE":
+            self._answered = True
+        if not isinstance(error, UnavailableError):
+            raise error from None
+        patience_seconds = self._retry_seconds
+        if self._named and not self._answered:
+            patience_seconds = min(patience_seconds, _FIRST_CONTACT_SECONDS)
+        lasted_seconds = outage.lasted_seconds()
+        if lasted_seconds >= patience_seconds:
+            if error.reason == "SERVER_UNREACHABLE":
+                advice = (
+                    "Check that it is running, and the address in MOORAGE_SERVER."
+                    if self._named
+                    else f"See {self._home / 'server.log'}, or run `moorage server stop`."
+                )
+                error = UnavailableError(f"{error.message} {advice}", error.reason)
+            raise error from None
+        if lasted_seconds > _QUIET_RETRY_SECONDS and not outage.announced:
+            outage.announced = True
+            left_seconds = patience_seconds - lasted_seconds
+            log.info("%s Trying for another %.0f s.", error.message, left_seconds)
+        await self.transport.sleep(min(0.05 + lasted_seconds / 2, 1) * random.uniform(0.5, 1))
+
+    async def _locate(self, policy: StartPolicy) -> Server:
+        self._check_open()
+        if self._named:
+            return self._named
+        # Before every attempt, and cheap: a dead server's port may be someone else's by now.
+        server = embedded.find(self._home)
+        if server and not (server.outdated and policy == "always"):
+            return server
+        return await self.transport.offload(lambda: embedded.ensure(self._home, policy))
+
+    async def _attempt(
+        self, server: Server, response_type: type[Message], timeout_seconds: float | None
+    ) -> Attempt:
+        replaced = None
+        with self._lock:
+            self._check_open()
+            if server != self._server:
+                replaced, self._server = self._channel, server
+                self._channel = self.transport.open(server.address, self._tls)
+            channel = self._channel
+        if replaced is not None:
+            await self.transport.close(replaced)
+        token = self._token or server.token
+        metadata = (("authorization", f"Bearer {token}"),) if token else ()
+        return Attempt(channel, _path_of(response_type), response_type, timeout_seconds, metadata)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise MoorageError("The client is closed.", "CLIENT_CLOSED")
+
+
+class _Outage:
+    """A run of failed attempts, timed from the first."""
+
+    def __init__(self) -> None:
+        self._began: float | None = None
+        self.announced = False
+
+    def lasted_seconds(self) -> float:
+        now = time.monotonic()
+        self._began = self._began or now
+        return now - self._began
+
+
+def parse_address(server: str) -> tuple[str, bool]:
+    """The `host:port` to dial, and whether to use TLS: as the scheme says, else off loopback."""
+    try:
+        url = urlsplit(server if "://" in server else f"//{server}")
+        host, port = url.hostname, url.port or {"http": 80, "https": 443}.get(url.scheme)
+        valid = url.scheme in ("", "http", "https") and url.path in ("", "/") and not url.username
+    except ValueError:
+        host, port, valid = None, None, False
+    if not (valid and host and port):
+        raise InvalidInputError(
+            "The server's address (MOORAGE_SERVER) must be HOST:PORT, such as 127.0.0.1:3000.",
+            "INVALID_REQUEST",
+        )
+    try:
+        loopback = ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        loopback = host == "localhost"
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return address, url.scheme == "https" if url.scheme else not loopback
+
+
+def _path_of(response_type: type[Message]) -> str:
+    """Each file has one service, and each method its own response type, named after it."""
+    descriptor = response_type.DESCRIPTOR
+    (service,) = descriptor.file.services_by_name.values()
+    return f"/{service.full_name}/{descriptor.name.removesuffix('Response')}"
+
+
+def _translate(failure: Any, address: str) -> MoorageError:
+    from google.rpc.error_details_pb2 import ErrorInfo
+    from grpc_status import rpc_status
+
+    code, details = failure.code(), failure.details() or ""
+    error_type = _ERROR_TYPES.get(code, MoorageError)
+    status = rpc_status.from_call(failure) if failure.trailing_metadata() else None
+    for detail in status.details if status else ():
+        info = ErrorInfo()
+        if detail.Unpack(info) and info.domain == "moorage":
+            return error_type(details, info.reason, info.metadata)
+    # A server that dies in mid-answer resets the stream, which gRPC reports under these codes.
+    reset = code in (_CODE.INTERNAL, _CODE.UNKNOWN) and "stream" in details.lower()
+    if error_type is UnavailableError or reset:
+        # gRPC's own account ends with the part that people know, such as "Connection refused".
+        cause = details.rpartition(": ")[2].rstrip(".")
+        return UnavailableError(
+            f"The server at {address} does not answer: {cause}.", "SERVER_UNREACHABLE"
+        )
+    return error_type(f"The server at {address} answered {code.name}: {details}", code.name)

@@ -1,0 +1,1 @@
+"""Each command's flags, and the few lines that call the SDK."""

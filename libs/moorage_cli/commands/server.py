@@ -1,0 +1,52 @@
+"""`server` and `server stop`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from moorage_cli.options import Text, Texts, not_yet, value
+from moorage_cli.terminal import bad_input, say
+
+app = typer.Typer()
+
+
+@app.callback(invoke_without_command=True)
+def serve(
+    context: typer.Context,
+    port: Annotated[
+        int | None, value("--port -p", "N", "Default: a free one.", min=0, max=65535)
+    ] = None,
+    only: Annotated[
+        Texts, value("--only", "SERVICE", "Serve only runs, jobs, fleet or backends. Repeats.")
+    ] = None,
+    host: Annotated[Text, not_yet("--host", "the server listens on loopback")] = None,
+    token: Annotated[Text, not_yet("--token", "the server makes its own, in server.json")] = None,
+    log_level: Annotated[Text, not_yet("--log-level -l", "the log has one level")] = None,
+) -> None:
+    """Serve in the foreground, or stop the embedded server.
+
+    Other commands start the server in the background when they need it.
+    """
+    flags = [] if port is None else [f"--port={port}"]
+    flags += [f"--only={service}" for service in only or ()]
+    if context.invoked_subcommand:
+        if flags:
+            raise bad_input("`server stop` takes no flags: it stops the server of MOORAGE_HOME.")
+        return
+
+    from moorage.embedded import SERVER_COMMAND
+
+    os.execv(SERVER_COMMAND[0], [*SERVER_COMMAND, *flags])
+
+
+@app.command()
+def stop() -> None:
+    """Stop the embedded server. Jobs go on."""
+    from moorage import embedded
+    from moorage.home import home_directory
+
+    if embedded.stop(home_directory()):
+        say("Stopped the server. Jobs go on, and the next command starts it again.")
+    else:
+        say(f"No server is running in {home_directory()}.")

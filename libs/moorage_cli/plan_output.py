@@ -1,0 +1,102 @@
+"""Shows a plan."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from moorage import FleetHandle, FleetPlan, Run, RunPlan
+from moorage.v1 import resources_pb2
+from moorage_cli import tables, wording
+from moorage_cli.layout import Table
+from moorage_cli.terminal import say, warn
+
+_MARKETS = {
+    resources_pb2.SPOT_POLICY_ON_DEMAND: "on-demand",
+    resources_pb2.SPOT_POLICY_SPOT: "spot",
+    resources_pb2.SPOT_POLICY_AUTO: "spot or on-demand",
+}
+
+
+@dataclass(frozen=True)
+class Choices:
+    """How the user wants `apply` to behave."""
+
+    yes: bool
+    detach: bool
+    force: bool
+    verbose: bool
+    max_offers: int
+
+
+def show_run(plan: RunPlan[Run], project: str, verbose: bool) -> None:
+    spec = plan.spec
+    process = f"a process, Python {spec.python}" if spec.python else "a process"
+    code = [spec.repo.remote.url]
+    if plan.code_bytes:
+        from moorage.code.archive import format_size
+
+        code.append(f"{format_size(plan.code_bytes)} from this machine")
+    facts = {
+        "Task": plan.name or "(a name will be made up)",
+        "Project": project if verbose or project != "main" else "",
+        "Runs as": f"a container of {plan.image}" if plan.image else process,
+        "Resources": wording.requirements(spec.resources),
+        "Code": ", ".join(filter(None, code)),
+        "Fleets": ", ".join(spec.placement.fleets),
+        **_filter_facts(spec.placement.filter),
+        "Instances": "existing ones only" if spec.placement.reuse_only else "",
+        "Max duration": wording.limit(spec.max_duration),
+        "Idle duration": wording.limit(spec.placement.idle_duration),
+    }
+    if verbose:
+        facts["Variables"] = ", ".join(variable.name for variable in spec.env)
+        facts["Mounts"] = ", ".join(f"{m.instance_path}:{m.path}" for m in spec.mounts)
+        facts["Commands"] = "\n".join(command.strip() for command in spec.task.commands)
+    table = tables.choices(plan.choices)
+    _show(facts, table, plan.total_choices, plan.backend_errors)
+    if plan.why_none and plan.active is None:
+        say(plan.why_none, label="No capacity:", color="yellow")
+
+
+def show_fleet(plan: FleetPlan[FleetHandle], project: str, verbose: bool) -> None:
+    spec, offers = plan.spec, plan.offers
+    nodes = wording.node_range(
+        spec.nodes.min, spec.nodes.max if spec.nodes.HasField("max") else None
+    )
+    starts_more = spec.nodes.target > spec.nodes.min
+    facts = {
+        "Fleet": plan.name or "(a name will be made up)",
+        "Project": project if verbose or project != "main" else "",
+        "Nodes": f"{nodes}, starting with {spec.nodes.target}" if starts_more else nodes,
+        "Blocks": str(spec.blocks or "auto") if spec.HasField("blocks") else "",
+        "Resources": wording.requirements(spec.resources),
+        **_filter_facts(spec.filter),
+        "Idle duration": wording.limit(spec.idle_duration),
+    }
+    _show(facts, tables.offers(offers), offers.total, offers.backend_errors)
+    if offers.why_none and plan.changed:
+        say(offers.why_none, label="No offers:", color="yellow")
+
+
+def _filter_facts(offers: resources_pb2.OfferFilter) -> dict[str, str]:
+    return {
+        "Backends": ", ".join(offers.backends),
+        "Regions": ", ".join([*offers.regions, *offers.availability_zones]),
+        "Types": ", ".join(offers.instance_types),
+        "Market": _MARKETS.get(offers.spot_policy, ""),
+        "Max price": f"${offers.max_price:g}/h" if offers.HasField("max_price") else "",
+    }
+
+
+def _show(facts: dict[str, str], table: Table, total: int, errors: Sequence[str]) -> None:
+    facts = {name: text for name, text in facts.items() if text}
+    width = max(map(len, facts)) + 2
+    for name, text in facts.items():
+        say(name.ljust(width) + text.replace("\n", "\n" + " " * width))
+    say()
+    if table.rows:
+        if total > len(table.rows):
+            table.notes.append(f"Showing {len(table.rows)} of {total}; --max-offers shows more.")
+        print(table.render(sys.stderr), end="\n\n", file=sys.stderr)
+    for error in errors:
+        warn(error)

@@ -1,0 +1,53 @@
+"""`apply` for a run."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from moorage import Client, Run, RunPlan
+from moorage.sdk.runs import RunInputs
+from moorage_cli import following
+from moorage_cli.display import display
+from moorage_cli.plan_output import Choices, show_run
+from moorage_cli.terminal import confirm, say
+
+if TYPE_CHECKING:
+    from moorage.config import Configuration
+
+
+def apply(client: Client, configuration: Configuration, inputs: RunInputs, choices: Choices) -> int:
+    """Returns the exit code."""
+    with display.during("Making the plan"):
+        plan = client.runs.plan(configuration, max_choices=choices.max_offers, **inputs)
+    active = plan.active
+    if active and not (plan.changed_fields or choices.force or active.status == "terminating"):
+        say(f"Run {active.name} is {active.status}, with no changes; --force starts it again.")
+        return 0 if choices.detach else following.attach(active)
+
+    show_run(plan, client.project, choices.verbose)
+    confirm(_question(plan), choices.yes)
+    if active:
+        following.report(following.stop_and_wait(active))
+    try:
+        with display.during("Uploading the code" if plan.code_bytes else "Submitting the run"):
+            run = client.runs.submit(plan)
+    except KeyboardInterrupt:
+        display.pause()
+        say("Interrupted. `moorage ps` shows whether the run was accepted.")
+        raise
+    if choices.detach:
+        say(f"Submitted run {run.name}. `moorage logs -f {run.name}` follows it.")
+        return 0
+    say(f"Submitted run {run.name}.")
+    return following.attach(run)
+
+
+def _question(plan: RunPlan[Run]) -> str:
+    if plan.active is None:
+        return "Submit it anyway?" if plan.why_none else "Submit the run?"
+    changes = f", and differs in: {', '.join(plan.changed_fields)}" if plan.changed_fields else ""
+    say(f"Run {plan.active.name} is {plan.active.status}{changes}.")
+    if plan.why_none:
+        # The plan counts the blocks that the active run is about to free.
+        say(plan.why_none, label="No capacity while it runs:", color="yellow")
+    return "Stop it and start again?"

@@ -1,0 +1,122 @@
+"""What the tables hold."""
+
+from collections.abc import Sequence
+
+from moorage import Choice, FleetHandle, Instance, Offer, Run
+from moorage_cli import wording
+from moorage_cli.layout import Table
+
+_SHORT_REASONS = {
+    "failed_to_start_due_to_no_capacity": "no capacity",
+    "interrupted_by_no_capacity": "interrupted",
+    "creating_container_error": "container",
+    "executor_error": "set-up",
+    "log_quota_exceeded": "log quota",
+    "instance_unreachable": "unreachable",
+    "waiting_instance_limit_exceeded": "start timeout",
+    "waiting_runner_limit_exceeded": "start timeout",
+    "max_duration_exceeded": "max duration",
+    "aborted_by_user": "aborted",
+    "stopped_by_user": "",
+    "all_jobs_done": "",
+}
+
+
+def runs(items: Sequence[Run], verbose: bool) -> Table:
+    table = Table(["NAME", "STATUS", "INSTANCE", "RESOURCES", "PRICE", "AGE"])
+    if verbose:
+        table.headers += ["BACKEND", "REASON"]
+    else:
+        table.optional = ("INSTANCE", "RESOURCES")
+    for run in items:
+        job = next(iter(run.jobs), None)
+        offer = job.offer if job else None
+        row = [
+            run.name,
+            _run_status(run),
+            (job.instance if job else None) or "",
+            wording.hardware(job.share if job else None),
+            wording.price(offer),
+            wording.age(run.submitted_at),
+        ]
+        table.rows.append([*row, wording.place(offer), run.reason or ""] if verbose else row)
+        if run.waiting_for:
+            table.notes.append(f"{run.name}: {run.waiting_for}")
+        elif run.status == "failed" and (verbose or len(items) == 1):
+            table.notes.append(f"{run.name}: {run.message}")
+    return table
+
+
+def _run_status(run: Run) -> str:
+    if run.reason == "container_exited_with_error" and run.exit_code:
+        return f"{run.status} (exit {run.exit_code})"
+    reason = run.reason or ""
+    cause = _SHORT_REASONS.get(reason, reason.replace("_", " "))
+    return f"{run.status} ({cause})" if cause else run.status
+
+
+def fleets(items: Sequence[FleetHandle], verbose: bool) -> Table:
+    table = Table(["NAME", "STATUS", "NODES", "BLOCKS", "BACKEND", "RESOURCES", "PRICE", "AGE"])
+    if verbose:
+        table.headers += ["ADDRESS", "MACHINE"]
+    else:
+        table.optional = ("AGE", "NODES", "BACKEND")
+    for fleet in items:
+        nodes = wording.node_range(fleet.min_nodes, fleet.max_nodes)
+        row = [fleet.name, fleet.status, nodes, "", "", "", "", wording.age(fleet.created_at)]
+        table.rows.append([*row, "", ""] if verbose else row)
+        if fleet.waiting_for:
+            table.notes.append(f"{fleet.name}: {fleet.waiting_for}")
+        for instance in fleet.instances:
+            table.rows.append(_instance_row(instance)[: len(table.headers)])
+            if note := instance.waiting_for or (instance.message if verbose else None):
+                table.notes.append(f"{instance.name}: {note}")
+    return table
+
+
+def _instance_row(instance: Instance) -> list[str]:
+    offer = instance.offer
+    return [
+        f"  {instance.name}",
+        f"{instance.status} (unreachable)" if instance.unreachable else instance.status,
+        "",
+        f"{instance.busy_blocks}/{instance.total_blocks} busy" if instance.total_blocks else "",
+        wording.place(offer),
+        wording.hardware(offer.hardware if offer else None),
+        wording.price(offer),
+        wording.age(instance.created_at),
+        instance.address or "",
+        instance.machine_id or "",
+    ]
+
+
+def offers(items: Sequence[Offer]) -> Table:
+    rows = [
+        [
+            str(number),
+            wording.place(offer),
+            offer.instance_type or "",
+            wording.hardware(offer.hardware),
+            f"{offer.hardware.disk_gb:.0f}GB" if offer.hardware.disk_gb else "",
+            wording.price(offer),
+        ]
+        for number, offer in enumerate(items, 1)
+    ]
+    return Table(["#", "BACKEND", "TYPE", "RESOURCES", "DISK", "PRICE"], rows, optional=("DISK",))
+
+
+def choices(items: Sequence[Choice]) -> Table:
+    rows = [
+        [
+            str(number),
+            choice.instance or f"new in {choice.fleet}",
+            wording.place(choice.offer),
+            choice.offer.instance_type or "",
+            wording.hardware(choice.share),
+            f"{choice.blocks} of {choice.total_blocks}",
+            wording.price(choice.offer),
+        ]
+        for number, choice in enumerate(items, 1)
+    ]
+    headers = ["#", "INSTANCE", "BACKEND", "TYPE", "RESOURCES", "BLOCKS", "PRICE"]
+    return Table(headers, rows, optional=("TYPE", "BLOCKS"))

@@ -1,0 +1,66 @@
+"""Words to and from the user. All of it goes over stderr: stdout is for results."""
+
+import os
+import sys
+
+from moorage.errors import InvalidInputError
+
+EXIT_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
+_COLORS = {"red": 31, "green": 32, "yellow": 33}
+# Names and messages come from files, jobs and providers, and must not drive the terminal.
+_CONTROLS = {code: f"\\x{code:02x}" for code in (*range(9), *range(11, 32), *range(127, 160))}
+
+
+def harmless(text: str) -> str:
+    return text.replace("\r\n", "\n").translate(_CONTROLS)
+
+
+def say(message: str = "", *, label: str = "", color: str | None = None) -> None:
+    """Prints a line, after a `label` that is coloured on a terminal."""
+    label = harmless(label)
+    if label and color and sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+        label = f"\x1b[1;{_COLORS[color]}m{label}\x1b[0m"
+    sys.stderr.write(" ".join(filter(None, (label, harmless(message)))) + "\n")
+    sys.stderr.flush()
+
+
+def warn(message: str) -> None:
+    say(message, label="Warning:", color="yellow")
+
+
+def can_ask() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def ask(question: str) -> bool:
+    """Only a yes is a yes. The end of input is a no."""
+    while True:
+        sys.stderr.write(f"{harmless(question)} [y/N] ")
+        sys.stderr.flush()
+        line = ""
+        try:
+            line = sys.stdin.buffer.readline().decode(errors="replace")
+        finally:
+            if not line:
+                say()
+        answer = line.strip().lower()
+        if answer in ("y", "yes", "n", "no", ""):
+            return answer.startswith("y")
+
+
+def confirm(question: str, yes: bool) -> None:
+    """Returns only if the user agrees."""
+    if yes:
+        return
+    if not can_ask():
+        raise bad_input(f'There is no terminal to ask "{question}" Pass -y to say yes.')
+    if not ask(question):
+        say("Nothing was changed.")
+        raise SystemExit(EXIT_FAILED)
+
+
+def bad_input(message: str) -> InvalidInputError:
+    return InvalidInputError(message, "INVALID_REQUEST")

@@ -1,0 +1,80 @@
+"""Values as they read in tables and sentences."""
+
+from collections import Counter
+from datetime import UTC, datetime
+
+from moorage import Hardware, Offer
+from moorage.v1 import resources_pb2
+
+_TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+def hardware(item: Hardware | None) -> str:
+    if item is None or not item.cpus:
+        return ""
+    kinds = Counter(f"{gpu.name}:{_gb(gpu.memory_gb)}" for gpu in item.gpus)
+    gpus = [f"{kind}:{count}" if count > 1 else kind for kind, count in kinds.items()]
+    return " ".join([*gpus, f"{item.cpus}xCPU", _gb(item.memory_gb)])
+
+
+def _gb(size_gb: float) -> str:
+    return f"{round(size_gb, 1 if size_gb < 10 else None):g}GB"
+
+
+def price(offer: Offer | None) -> str:
+    if offer is None:
+        return ""
+    amount = "unknown" if offer.price is None else f"${round(offer.price, 4):g}/h"
+    return f"{amount} spot" if offer.spot else amount
+
+
+def place(offer: Offer | None) -> str:
+    if offer is None:
+        return ""
+    return (
+        offer.backend
+        if offer.region in (None, offer.backend)
+        else f"{offer.backend} {offer.region}"
+    )
+
+
+def age(moment: datetime | None) -> str:
+    if moment is None:
+        return ""
+    seconds = (datetime.now(UTC) - moment).total_seconds()
+    return next(
+        (f"{seconds // size:.0f}{unit}" for unit, size in _TIME_UNITS if seconds >= size), "0s"
+    )
+
+
+def node_range(least: int, most: int | None) -> str:
+    return str(least) if least == most else f"{least}..{'' if most is None else most}"
+
+
+def limit(item: resources_pb2.TimeLimit) -> str:
+    if not item.HasField("duration"):
+        return "off" if item.off else ""
+    left, parts = item.duration.ToTimedelta().total_seconds(), []
+    for unit, size in _TIME_UNITS[:-1]:
+        count, left = divmod(left, size)
+        parts += [f"{count:.0f}{unit}"] if count else []
+    return "".join(parts) + (f"{left:g}s" if left or not parts else "")
+
+
+def requirements(resources: resources_pb2.Resources) -> str:
+    gpu = resources.gpu
+    gpu_parts = [gpu.vendor, ",".join(gpu.names), _range(gpu.memory_gb, "GB"), _range(gpu.count)]
+    parts = {
+        "gpu": ":".join(filter(None, gpu_parts)) or ("1.." if resources.HasField("gpu") else ""),
+        "total_gpu_memory": _range(gpu.total_memory_gb, "GB"),
+        "cpu": ":".join(filter(None, (resources.cpu_arch, _range(resources.cpus)))),
+        "memory": _range(resources.memory_gb, "GB"),
+        "disk": _range(resources.disk_gb, "GB"),
+    }
+    return " ".join(f"{name}={text}" for name, text in parts.items() if text)
+
+
+def _range(bounds: resources_pb2.Range, unit: str = "") -> str:
+    low = f"{bounds.min:g}{unit}" if bounds.HasField("min") else ""
+    high = f"{bounds.max:g}{unit}" if bounds.HasField("max") else ""
+    return low if low == high else f"{low}..{high}"
