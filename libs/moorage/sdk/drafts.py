@@ -40,12 +40,7 @@ def draft_run(
     # The digests come afterwards, so that a bad file is refused before anything is hashed.
     unknown = {item.local_path: _UNKNOWN_DIGEST for item in items if item.local_path}
     with refusing_bad_configuration():
-        spec = config.to_run_spec(
-            _without_local_revisions(configuration),
-            args=args,
-            environ=environ,
-            archives=unknown,
-        )
+        spec = config.to_run_spec(configuration, args=args, environ=environ, archives=unknown)
     assert configuration.type == "task"
     if spec.repo.HasField("remote"):
         spec.repo.remote.token = (git_token or "").strip()
@@ -85,15 +80,6 @@ def _require_model(configuration: object) -> None:
             f"expected a configuration such as moorage.Task(...) or moorage.load(path), "
             f"not {type(configuration).__name__}"
         )
-
-
-def _without_local_revisions(configuration: Configuration) -> Configuration:
-    """A local repo's revision is settled here, by what is uploaded. The spec has no part in it."""
-    repos = [
-        repo.model_copy(update={"branch": None, "hash": None}) if repo.local_path else repo
-        for repo in getattr(configuration, "repos", ())
-    ]
-    return configuration.model_copy(update={"repos": repos}) if repos else configuration
 
 
 def _sources(run: RunConfiguration) -> Iterator[Source]:
