@@ -1,0 +1,1 @@
+"""The host agent: runs jobs as processes or containers. See docs/agent.md."""

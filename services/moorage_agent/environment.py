@@ -1,0 +1,77 @@
+"""Builds a job's environment, as data."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from moorage.v1.resources_pb2 import Gpu
+from moorage.v1.spec_pb2 import EnvVar
+from moorage_agent.runtime import SetupFailed
+
+# Linux refuses to start a program with a longer `NAME=value`.
+MAX_VARIABLE_BYTES = 128 * 1024 - 1
+# Nobody is there to page through output.
+TERMINAL_DEFAULTS = {"TERM": "xterm", "PAGER": "cat"}
+
+_INHERITED = re.compile(
+    r"""PATH | USER | LOGNAME | LANG | LANGUAGE | LC_[A-Z]+ | TZ | LD_LIBRARY_PATH | CUDA_HOME
+    | (?i: (HTTP|HTTPS|ALL|NO)_PROXY )
+    | SSL_CERT_(FILE|DIR) | (REQUESTS|CURL)_CA_BUNDLE | GIT_SSL_CA(INFO|PATH) | NODE_EXTRA_CA_CERTS
+    | PIP_( (EXTRA_)?INDEX_URL | NO_INDEX | FIND_LINKS | TRUSTED_HOST | (CLIENT_)?CERT | PROXY
+        | (DEFAULT_)?TIMEOUT | RETRIES | CONFIG_FILE | (NO_)?CACHE_DIR | DISABLE_PIP_VERSION_CHECK )
+    | UV_( INDEX(_\w+)? | DEFAULT_INDEX | EXTRA_INDEX_URL | FIND_LINKS | INSECURE_HOST | OFFLINE
+        | NATIVE_TLS | SYSTEM_CERTS | HTTP_(TIMEOUT|RETRIES) | CONFIG_FILE | CACHE_DIR | NO_CACHE
+        | LINK_MODE | PYTHON_(DOWNLOADS|INSTALL_DIR|INSTALL_MIRROR) )""",
+    re.VERBOSE,
+)
+_REFERENCE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{([A-Za-z_]\w*)\})", re.ASCII)
+
+
+def inherited(host: Mapping[str, str]) -> dict[str, str]:
+    """What a process job may see of the agent's environment."""
+    return {name: value for name, value in host.items() if _INHERITED.fullmatch(name)}
+
+
+def apply_variables(base: Mapping[str, str], variables: Iterable[EnvVar]) -> dict[str, str]:
+    environment = dict(base)
+    for variable in variables:
+        name = variable.name
+        if not name or "=" in name or "\0" in name:
+            raise SetupFailed(f"{name.partition('=')[0]!r}: not a name that a variable can have")
+        if "\0" in variable.value:
+            raise SetupFailed(f"the value of {name} holds a NUL character")
+        pieces = [variable.value] if variable.literal else _expand(variable.value, environment)
+        room = MAX_VARIABLE_BYTES - len(name) - 1
+        # The first test spares building a value that has multiplied out of bounds.
+        if sum(map(len, pieces)) > room or len("".join(pieces).encode(errors="replace")) > room:
+            raise SetupFailed(f"the value of {name} is over Linux's limit of 128 KiB")
+        environment[name] = "".join(pieces)
+    return environment
+
+
+def _expand(value: str, known: Mapping[str, str]) -> list[str]:
+    pieces, end = [], 0
+    for match in _REFERENCE.finditer(value):
+        pieces += [value[end : match.start()], known.get(match[1] or match[2], match[0])]
+        end = match.end()
+    return [*pieces, value[end:]]
+
+
+def mpi_hostfile(environment: Mapping[str, str]) -> str:
+    gpus = environment.get("DSTACK_GPUS_PER_NODE", "")
+    slots = f" slots={gpus}" if gpus not in ("", "0") else ""
+    return "".join(f"{ip}{slots}\n" for ip in environment.get("DSTACK_NODES_IPS", "").split())
+
+
+def gpu_indexes(gpus: Sequence[Gpu]) -> str:
+    for gpu in gpus:
+        if gpu.vendor not in ("", "nvidia") and not gpu.declared:
+            raise SetupFailed(f"only NVIDIA GPUs can be given to a job, not {gpu.vendor}'s")
+    return ",".join(str(gpu.index) for gpu in gpus)
+
+
+def confine_to_gpus(wanted: str, held: str) -> str:
+    """A CUDA_VISIBLE_DEVICES from `env` counts among the job's own GPUs, as in a container."""
+    if wanted == held:
+        return held
+    own = {str(position): index for position, index in enumerate(held.split(",")) if index}
+    return ",".join(own[choice.strip()] for choice in wanted.split(",") if choice.strip() in own)

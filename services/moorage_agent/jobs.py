@@ -1,0 +1,275 @@
+"""The agent's view of its jobs. The truth is on disk; supervisors only say when to look again."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+
+from moorage.v1 import agent_pb2 as pb
+from moorage_agent import processes, records
+from moorage_agent.archives import renew_archive
+from moorage_agent.layout import JobFiles, Layout, remove, sync
+from moorage_agent.nursery import Nursery
+from moorage_agent.watch import ABORT, STOP
+
+RECORD_LIFE_S = 30 * 24 * 3600
+SWEEP_RETRY_S = 2.0
+
+
+class Refusal(Exception):
+    def __init__(self, kind: "pb.AgentRefusalKind.ValueType", message: str) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Job:
+    def __init__(self, job_id: str, files: JobFiles) -> None:
+        self.id = job_id
+        self.files = files
+        self.blocks: set[int] = set()
+        self.report = pb.JobReport(phase=pb.JOB_PHASE_PREPARING)
+        self._reports_read = 0
+        self._watchers: set[asyncio.Event] = set()
+
+    @property
+    def ended(self) -> bool:
+        return self.refresh().phase == pb.JOB_PHASE_ENDED
+
+    def refresh(self) -> pb.JobReport:
+        if self.report.phase != pb.JOB_PHASE_ENDED:
+            newer, self._reports_read = records.read_reports(self.files.reports, self._reports_read)
+            self.report = newer or self.report
+        return self.report
+
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[asyncio.Event]:
+        changed = asyncio.Event()
+        self._watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            self._watchers.remove(changed)
+
+    def announce(self) -> None:
+        for changed in self._watchers:
+            changed.set()
+
+
+class Jobs:
+    def __init__(self, layout: Layout, nursery: Nursery, marks: range) -> None:
+        self._layout = layout
+        self._nursery = nursery
+        self._marks = marks
+        # Jobs that have a supervisor, or whose remains are being cleared.
+        self._active: dict[str, Job] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        for directory in layout.jobs.iterdir():
+            with contextlib.suppress(ValueError):  # Not a job's directory.
+                self._adopt(Job(directory.name, layout.job(directory.name)))
+
+    def busy(self) -> bool:
+        return bool(self._active)
+
+    def find(self, job_id: str) -> Job | None:
+        if job_id in self._active:
+            return self._active[job_id]
+        job = Job(job_id, self._layout.job(job_id))
+        if self._read_tombstone(job) or job.ended:
+            return job
+        return None
+
+    def start(self, start: pb.AgentStart) -> pb.JobReport:
+        if known := self.find(start.job_id):
+            return known.refresh()
+        self._check(start)
+        job = Job(start.job_id, self._layout.job(start.job_id))
+        job.files.directory.mkdir()
+        try:
+            self._hand_over(job, start)
+        except OSError as error:
+            remove(job.files.directory)
+            raise OSError(f"cannot start a supervisor: {error}") from error
+        return job.report
+
+    def stop(self, job_id: str, abort: bool) -> pb.JobReport:
+        job = self.find(job_id)
+        if job is None:
+            return self._bury_unknown(job_id)
+        # Failing means that the supervisor is gone, and so the job is ending already.
+        with contextlib.suppress(OSError):
+            orders = os.open(job.files.orders, os.O_WRONLY | os.O_NONBLOCK)
+            with open(orders, "wb", buffering=0) as pipe:
+                pipe.write(ABORT if abort else STOP)
+        return job.refresh()
+
+    async def forget(self, job_id: str) -> pb.JobReport:
+        job = self.find(job_id)
+        if job is None:
+            return self._bury_unknown(job_id)
+        if not job.ended:
+            raise ValueError(f"job {job_id} has not ended")
+        tombstone = self._layout.tombstone(job_id)
+        if not tombstone.exists():
+            tombstone.write_bytes(records.framed(job.report))
+        if job_id in self._active:
+            await asyncio.to_thread(remove, job.files.log)  # The rest follows its supervisor.
+        else:
+            await asyncio.to_thread(_discard, job.files)
+        return job.report
+
+    async def prune(self) -> None:
+        cutoff = time.time() - RECORD_LIFE_S
+        await asyncio.to_thread(self._prune_tombstones, cutoff)
+        for reports in list(self._layout.jobs.glob("*/reports")):
+            with contextlib.suppress(FileNotFoundError):
+                if reports.stat().st_mtime < cutoff and reports.parent.name not in self._active:
+                    await self.forget(reports.parent.name)
+
+    def _prune_tombstones(self, cutoff: float) -> None:
+        for tombstone in self._layout.tombstones.iterdir():
+            if tombstone.stat().st_mtime < cutoff:
+                tombstone.unlink()
+
+    def _check(self, start: pb.AgentStart) -> None:
+        if self._layout.condemned():
+            raise OSError("this machine is being destroyed")
+        for other in self._active.values():
+            if (shared := other.blocks.intersection(start.blocks)) and not other.ended:
+                raise Refusal(
+                    pb.AGENT_REFUSAL_KIND_BLOCK_IN_USE,
+                    f"block {min(shared)} is held by job {other.id}",
+                )
+        digests = [file.archive_digest for file in start.workload.files]
+        if start.workload.repo.HasField("archive_digest"):
+            digests.append(start.workload.repo.archive_digest)
+        for digest in digests:
+            if not renew_archive(self._layout, digest):
+                raise Refusal(
+                    pb.AGENT_REFUSAL_KIND_MISSING_ARCHIVE, f"archive {digest} is not stored"
+                )
+
+    def _hand_over(self, job: Job, start: pb.AgentStart) -> None:
+        files = job.files
+        files.blocks.write_text(" ".join(map(str, start.blocks)))
+        files.log.touch()
+        with contextlib.ExitStack() as stack:
+            # The request holds secrets, so its file has no name.
+            request = stack.enter_context(tempfile.TemporaryFile(dir=files.directory))
+            request.write(start.SerializeToString())
+            request.seek(0)
+            descriptors = [request.fileno()]
+            for path in (files.orders, files.news):
+                os.mkfifo(path)
+                descriptors.append(os.open(path, os.O_RDWR | os.O_NONBLOCK))
+                stack.callback(os.close, descriptors[-1])
+            self._nursery.hand_over(descriptors)
+        job.blocks = set(start.blocks)
+        self._attend(job)
+
+    def _adopt(self, job: Job) -> None:
+        self._read_tombstone(job)
+        with contextlib.suppress(FileNotFoundError):
+            job.blocks = set(map(int, job.files.blocks.read_text().split()))
+        self._attend(job)
+
+    def _attend(self, job: Job) -> None:
+        self._active[job.id] = job
+        task = asyncio.create_task(self._see_out(job))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _see_out(self, job: Job) -> None:
+        await _relay_news(job)
+        while True:
+            try:
+                await self._settle(job)
+                break
+            except OSError as error:
+                if not job.ended:
+                    message = f"its supervisor vanished; still clearing what it left: {error}"
+                    if job.report.message != records.printable(message):
+                        job.report = pb.JobReport.FromString(job.report.SerializeToString())
+                        job.report.message = records.printable(message)
+                        job.announce()
+                await asyncio.sleep(SWEEP_RETRY_S)
+        del self._active[job.id]
+        if self._layout.tombstone(job.id).exists():
+            await asyncio.to_thread(_discard, job.files)
+
+    async def _settle(self, job: Job) -> None:
+        """Does whatever a supervisor that is gone left undone."""
+        files = job.files
+        if not job.ended:
+            mark = processes.job_mark(self._marks, job.id)
+            await asyncio.to_thread(processes.kill_marked, range(mark, mark + 1), SWEEP_RETRY_S)
+        if files.container.exists():
+            await asyncio.to_thread(_remove_containers, files)
+        if not job.ended:
+            lost = records.ended(
+                job.report,
+                pb.JOB_ENDING_LOST,
+                "its supervisor vanished: the host restarted, or something killed it",
+                log_size=files.log.stat().st_size if files.log.exists() else 0,
+            )
+            files.reports.write_bytes(records.framed(lost))
+            job.report = lost
+            job.announce()
+        if files.scratch.exists():
+            try:
+                await asyncio.to_thread(remove, files.scratch)
+            except OSError as error:
+                logging.warning("cannot delete the files of job %s: %s", job.id, error)
+
+    def _read_tombstone(self, job: Job) -> bool:
+        tombstone = self._layout.tombstone(job.id)
+        if not tombstone.exists():
+            return False
+        report, _ = records.read_reports(tombstone)
+        job.report = report or records.ended(job.report, pb.JOB_ENDING_LOST)
+        return True
+
+    def _bury_unknown(self, job_id: str) -> pb.JobReport:
+        report = records.ended(pb.JobReport(), pb.JOB_ENDING_STOPPED)
+        self._layout.tombstone(job_id).write_bytes(records.framed(report))
+        sync(self._layout.tombstones)
+        return report
+
+
+async def _relay_news(job: Job) -> None:
+    """Returns once the supervisor, the only writer of the pipe, is gone."""
+    try:
+        news = os.open(job.files.news, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        return
+    loop = asyncio.get_running_loop()
+    gone = asyncio.Event()
+
+    def listen() -> None:
+        with contextlib.suppress(BlockingIOError):
+            if not os.read(news, 1 << 16):
+                gone.set()
+        job.announce()
+
+    loop.add_reader(news, listen)
+    try:
+        listen()  # A pipe that had no writer when it was opened never shows as readable.
+        await gone.wait()
+    finally:
+        loop.remove_reader(news)
+        os.close(news)
+
+
+def _remove_containers(files: JobFiles) -> None:
+    from moorage_agent.docker_engine import remove_containers
+
+    remove_containers(files.container)
+
+
+def _discard(files: JobFiles) -> None:
+    try:
+        remove(files.directory)
+    except OSError as error:
+        logging.warning("cannot delete %s: %s", files.directory, error)

@@ -1,0 +1,180 @@
+"""Runs a job as a process on the host, with a working directory, home and virtualenv of its own."""
+
+import contextlib
+import fcntl
+import os
+import posixpath
+import signal
+import struct
+import subprocess
+import termios
+
+from moorage.v1 import agent_pb2 as pb
+from moorage_agent import environment, processes, virtualenv
+from moorage_agent.code import job_path, make_host_directories, put_files, put_repo
+from moorage_agent.layout import Layout
+from moorage_agent.runtime import (
+    END_OF_FILE_KEY,
+    TERMINAL_COLUMNS,
+    TERMINAL_ROWS,
+    Exit,
+    SetupFailed,
+)
+from moorage_agent.shell import Command, quiet_command
+from moorage_agent.unpack import Tree
+from moorage_agent.watch import Watch
+
+_WORK = "/work"
+_HOME = "/home"
+
+
+class ProcessRuntime:
+    def __init__(self, layout: Layout, start: pb.AgentStart, watch: Watch) -> None:
+        self._layout = layout
+        self._start = start
+        self._watch = watch
+        self._scratch = layout.job(start.job_id).scratch
+        self._tree = Tree(self._scratch)
+        self._exit_codes: dict[int, int | None] = {}
+        self._interrupted: list[int] = []
+
+    def launch(self) -> int:
+        workload = self._start.workload
+        _refuse_what_needs_a_container(workload)
+        make_host_directories(workload.mounts)
+        work, home = self._tree.directory(_WORK), self._tree.directory(_HOME)
+        gpus = environment.gpu_indexes(self._start.share.gpus)
+        hostfile = self._scratch / "hostfile"
+        base = environment.inherited(os.environ) | environment.TERMINAL_DEFAULTS
+        base |= virtualenv.promise(self._scratch, workload.python, base)
+        base |= {
+            "HOME": str(home),
+            "PWD": str(work),
+            "DSTACK_WORKING_DIR": str(work),
+            "DSTACK_REPO_DIR": f"{self._scratch}{_place(workload.repo.path)}",
+            "DSTACK_MPI_HOSTFILE": str(hostfile),
+            "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+            "CUDA_VISIBLE_DEVICES": gpus,
+        }
+        env = environment.apply_variables(base, workload.env)
+        env["CUDA_VISIBLE_DEVICES"] = environment.confine_to_gpus(env["CUDA_VISIBLE_DEVICES"], gpus)
+        hostfile.write_text(environment.mpi_hostfile(env))
+
+        if workload.HasField("repo") or workload.files:
+            with self._watch.interruptible():
+                self._put_code()
+        virtualenv.copy_index_settings(self._tree, _HOME)
+        self._watch.raise_if_stopped()
+        self._open_terminal()
+        self._spawn(quiet_command(workload.argv), str(work), env)
+        return self._master
+
+    def _put_code(self) -> None:
+        workload = self._start.workload
+        places = [_place(file.path) for file in workload.files]
+        if workload.HasField("repo"):
+            # It comes first, so its path is always empty.
+            put_repo(self._layout, self._start, self._tree, _place(workload.repo.path), self._watch)
+        put_files(self._layout, zip(workload.files, places, strict=True), self._tree, self._watch)
+
+    def _open_terminal(self) -> None:
+        self._master, self._slave = os.openpty()
+        os.set_blocking(self._master, False)
+        settings = termios.tcgetattr(self._slave)
+        settings[1] &= ~termios.OPOST
+        termios.tcsetattr(self._slave, termios.TCSANOW, settings)
+        size = struct.pack("4H", TERMINAL_ROWS, TERMINAL_COLUMNS, 0, 0)
+        fcntl.ioctl(self._slave, termios.TIOCSWINSZ, size)
+        # If the job's shell led the session, its exit would hang up on workers in their grace.
+        fcntl.ioctl(self._slave, termios.TIOCSCTTY, 0)
+
+    def _spawn(self, command: Command, cwd: str, env: dict[str, str]) -> None:
+        script = self._scratch / "commands"
+        script.write_bytes(command.stdin.encode())
+        with script.open("rb") as stdin:
+            try:
+                # Kept, because a Popen that is dropped reaps its process behind our back.
+                self._process = subprocess.Popen(
+                    command.argv,
+                    stdin=stdin,
+                    stdout=self._slave,
+                    stderr=self._slave,
+                    cwd=cwd,
+                    env=env,
+                    preexec_fn=_take_foreground,  # noqa: PLW1509 (a supervisor has one thread)
+                )
+            except OSError as error:
+                raise SetupFailed(f"cannot run {command.argv[0]}: {error.strerror}") from error
+        self._exit_codes[self._process.pid] = None
+
+    def read(self) -> bytes:
+        try:
+            return os.read(self._master, 1 << 16)
+        except BlockingIOError:
+            return b""
+
+    def press_end_of_file(self) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._master, END_OF_FILE_KEY)
+
+    def interrupt(self) -> None:
+        self._interrupted = processes.descendants()
+        processes.send(self._interrupted, signal.SIGINT)
+
+    def kill(self) -> None:
+        processes.send(processes.descendants(), signal.SIGKILL)
+
+    def command_exited(self) -> bool:
+        return self._exit_codes[self._process.pid] is not None
+
+    def outcome(self) -> Exit | None:
+        none_left = processes.reap(self._exit_codes)
+        code = self._exit_codes[self._process.pid]
+        if none_left:
+            return Exit(code)
+        if code == 128 + signal.SIGINT and self._interrupted:
+            # The shell may have started a command between our look and its own SIGINT.
+            processes.send(processes.descendants(but_for=self._interrupted), signal.SIGINT)
+            self._interrupted = []
+        return None
+
+    def obstacle(self) -> str:
+        pids = ", ".join(map(str, processes.descendants()[:5]))
+        return f"waiting for processes that a kill has not ended: {pids}"
+
+    def clean_up(self) -> None:
+        pass
+
+
+def _take_foreground() -> None:
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+    os.tcsetpgrp(1, os.getpid())
+    signal.signal(signal.SIGTTOU, signal.SIG_DFL)
+
+
+def _place(path: str) -> str:
+    """Where a path from `files` or `repos` lies in the scratch directory."""
+    relative = posixpath.normpath(path.removeprefix("~/"))
+    if relative.split("/")[0] in ("", ".."):
+        raise SetupFailed(
+            f"{path} is outside the job's working directory and home: "
+            "use a relative path, or set `image`"
+        )
+    return job_path(path, _WORK, _HOME)
+
+
+def _refuse_what_needs_a_container(workload: pb.Workload) -> None:
+    for field, used in (
+        ("`user`", workload.user),
+        ("`privileged`", workload.privileged),
+        ("`working_dir`", workload.working_dir),
+        (
+            "a mount whose two sides differ",
+            any(os.path.relpath(m.path, m.instance_path) != "." for m in workload.mounts),
+        ),
+    ):
+        if used:
+            raise SetupFailed(f"{field} needs a container: set `image`")
+    if not workload.argv:
+        raise SetupFailed("the job has neither a command nor an image")

@@ -1,0 +1,189 @@
+"""Sees one job through, from its preparation to the deletion of its files."""
+
+import contextlib
+import logging
+import math
+import os
+import select
+import signal
+import time
+
+from moorage.v1 import agent_pb2 as pb
+from moorage_agent import processes, records
+from moorage_agent.layout import Layout, remove, sync
+from moorage_agent.process_runtime import ProcessRuntime
+from moorage_agent.runtime import ContainerFailed, Exit, Runtime, SetupFailed
+from moorage_agent.watch import ABORT, Stopped, Watch
+
+TICK_S = 1.0
+KILL_AGAIN_S = 0.05
+SLOW_KILL_S = 5.0
+LOG_BATCH_BYTES = 256 << 10
+MAX_PRESS_INTERVAL_S = 60.0
+# Presses that nobody reads pile up in the terminal, which holds 4096.
+MAX_PRESSES = 4000
+
+
+class Supervisor:
+    def __init__(
+        self, layout: Layout, agent_id: str, start: pb.AgentStart, orders: int, news: int
+    ) -> None:
+        self._layout = layout
+        self._agent_id = agent_id
+        self._start = start
+        self._files = layout.job(start.job_id)
+        self._watch = Watch(self._files, orders, news, start.pull_stall.ToNanoseconds() / 1e9)
+        self._log = self._files.log.open("ab", buffering=0)
+        self._log_size = 0
+        self._log_open = True
+        self._ending = pb.JOB_ENDING_UNSPECIFIED
+        self._message = ""
+        self._kill_at = math.inf
+        self._woken, self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def run(self) -> None:
+        signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        os.umask(0o022)
+        runtime = None
+        outcome = Exit(None)
+        try:
+            sync(self._layout.jobs)  # The job's directory is the record that it was started.
+            self._files.scratch.mkdir(0o700)
+            runtime = self._choose_runtime()
+            output = runtime.launch()
+        except Stopped:
+            self._blame(pb.JOB_ENDING_STOPPED)
+        except SetupFailed as failure:
+            self._blame(failure.ending, str(failure))
+        except Exception as error:
+            logging.exception("cannot set up job %s", self._start.job_id)
+            self._blame(pb.JOB_ENDING_SETUP_FAILED, f"cannot set up the job: {error}")
+        else:
+            outcome = self._attend(runtime, output)
+        processes.kill_descendants()  # Such as an interrupted git.
+
+        message = "; ".join(filter(None, [self._message, outcome.message]))
+        self._watch.publish(
+            records.ended(self._watch.report, self._ending, message, outcome.code, self._log_size)
+        )
+        os.nice(10)  # The next job may be starting.
+        # The agent tries again whatever fails here.
+        with contextlib.suppress(OSError):
+            os.fsync(self._log.fileno())
+            self._watch.make_durable()
+        with contextlib.suppress(OSError):
+            if runtime:
+                runtime.clean_up()
+            remove(self._files.scratch)
+
+    def _choose_runtime(self) -> Runtime:
+        if not self._start.workload.image:
+            return ProcessRuntime(self._layout, self._start, self._watch)
+        try:
+            from moorage_agent.docker_runtime import DockerRuntime
+        except ImportError as error:
+            raise ContainerFailed(f"the agent lacks the Docker SDK: {error}") from error
+        return DockerRuntime(self._layout, self._agent_id, self._start, self._watch, self._wake)
+
+    def _attend(self, runtime: Runtime, output: int) -> Exit:
+        running = pb.JobReport(phase=pb.JOB_PHASE_RUNNING)
+        running.start_time.FromNanoseconds(time.time_ns())
+        self._watch.publish(running)
+        workload = self._start.workload
+        now = spoke_at = time.monotonic()
+        expires_at = math.inf
+        if workload.HasField("max_duration"):
+            expires_at = now + workload.max_duration.ToNanoseconds() / 1e9
+        press_at, presses = now + TICK_S, 0
+        events = select.poll()
+        for descriptor in (output, self._woken, self._watch.orders):
+            events.register(descriptor, select.POLLIN)
+
+        while (outcome := runtime.outcome()) is None:
+            now = time.monotonic()
+            if runtime.command_exited() and self._blame(pb.JOB_ENDING_EXITED):
+                self._kill_at = now  # What a command leaves behind gets no grace.
+            if orders := self._watch.take_orders():
+                self._stop(runtime, pb.JOB_ENDING_STOPPED, at_once=ABORT in orders)
+            if now >= expires_at:
+                expires_at = math.inf
+                self._stop(runtime, pb.JOB_ENDING_MAX_DURATION)
+            if not os.fstat(self._log.fileno()).st_nlink:
+                # The agent's directory was deleted, so nobody could ever stop this job.
+                self._stop(runtime, pb.JOB_ENDING_STOPPED, at_once=True)
+            if now >= press_at and presses < MAX_PRESSES:
+                runtime.press_end_of_file()
+                presses += 1
+                press_at = now + min(now - spoke_at, MAX_PRESS_INTERVAL_S)
+
+            wait_s = min(TICK_S, expires_at - now, self._kill_at - time.monotonic())
+            if self._kill_at <= time.monotonic():
+                runtime.kill()
+                wait_s = KILL_AGAIN_S
+                if now - self._kill_at > SLOW_KILL_S:
+                    self._watch.progress(runtime.obstacle())
+                    wait_s = TICK_S
+            ready = dict(events.poll(max(wait_s, 0) * 1000))
+            if self._woken in ready:
+                os.read(self._woken, 1 << 16)
+            if output in ready:
+                if self._copy_output(runtime) is None:
+                    events.unregister(output)
+                spoke_at = time.monotonic()
+                press_at = spoke_at + TICK_S
+
+        while self._copy_output(runtime):
+            pass
+        self._blame(pb.JOB_ENDING_EXITED)
+        return outcome
+
+    def _blame(self, ending: "pb.JobEnding.ValueType", message: str = "") -> bool:
+        """The first cause stands. True if this is it."""
+        if self._ending:
+            return False
+        self._ending, self._message = ending, message
+        return True
+
+    def _stop(
+        self, runtime: Runtime, ending: "pb.JobEnding.ValueType", at_once: bool = False
+    ) -> None:
+        first = self._blame(ending)
+        workload = self._start.workload
+        if at_once:
+            self._kill_at = min(self._kill_at, time.monotonic())
+        elif first:
+            runtime.interrupt()
+            if workload.HasField("stop_duration"):
+                self._kill_at = time.monotonic() + workload.stop_duration.ToNanoseconds() / 1e9
+
+    def _copy_output(self, runtime: Runtime) -> int | None:
+        """Logs a batch of what is ready. Returns its size, or None at the end of the output."""
+        batch = bytearray()
+        while len(batch) < LOG_BATCH_BYTES and (piece := runtime.read()):
+            batch += piece
+        if batch and self._log_open:
+            self._append(batch)
+            self._watch.nudge()
+        return None if piece is None else len(batch)
+
+    def _append(self, batch: bytearray) -> None:
+        limit = self._start.log_limit_bytes
+        kept = memoryview(batch)[: limit - self._log_size if limit else None]
+        trouble = f"the job printed more than {limit:,} bytes" if len(kept) < len(batch) else ""
+        try:
+            while kept:
+                written = self._log.write(kept)
+                self._log_size += written
+                kept = kept[written:]
+        except OSError as error:
+            trouble = f"the host cannot store the job's log: {error.strerror}"
+        if trouble:
+            self._log_open = False
+            self._kill_at = min(self._kill_at, time.monotonic())
+            # A cut log must not pass for a whole one, even if the command has just exited.
+            if self._ending == pb.JOB_ENDING_EXITED:
+                self._ending = pb.JOB_ENDING_UNSPECIFIED
+            if not self._blame(pb.JOB_ENDING_LOG_LIMIT, trouble):
+                self._message = trouble
