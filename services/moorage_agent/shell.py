@@ -28,3 +28,36 @@ def quiet_command(argv: Sequence[str]) -> Command:
         case [shell, "-i", "-c", script]:
             return Command([shell, "-c", script])
     return Command(list(argv))
+
+
+# A container ends with its command, so this stays to give the rest their grace after a stop. It
+# first waits for a key, by when the terminal has its size, and keeps its own remarks to itself.
+_WRAPPER = """\
+read -r _
+exec 3>&2 2>/dev/null
+moorage_stopping=
+trap moorage_stopping=1 INT
+({start})
+code=$?
+while [ "$moorage_stopping" ] && kill -0 -1; do sleep 0.05 || sleep 1; done
+exit $code
+"""
+_START = 'exec "$0" -s <{script} >&3 2>&3 3>&-'
+# Images set up conda and the like in ~/.bashrc, which only an interactive bash reads. Its variables
+# and functions are handed on, but for bash-completion's.
+_AFTER_BASHRC = (
+    """exec "$0" -i -c 'export -f $(compgen -A function -X "_[!_]*"); {start}' "$0" """
+    "</dev/null >/dev/null"
+)
+
+
+def container_argv(argv: Sequence[str], script_path: str) -> list[str]:
+    """What a container runs, given that the quiet command's stdin is kept at `script_path`."""
+    command = quiet_command(argv)
+    if not command.stdin:
+        return command.argv
+    shell = argv[0]
+    start = _START.format(script=script_path)
+    if posixpath.basename(shell) == "bash" and argv[1] == "-i":
+        start = _AFTER_BASHRC.format(start=start)
+    return [shell, "-c", _WRAPPER.format(start=start), shell]

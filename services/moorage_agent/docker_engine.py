@@ -1,0 +1,119 @@
+"""Reaching the Docker engine, pulling images and removing containers."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import docker
+import urllib3
+from docker.errors import APIError, DockerException, ImageNotFound, NotFound
+
+from moorage.v1 import agent_pb2 as pb
+from moorage_agent.runtime import ContainerFailed
+from moorage_agent.watch import Stalled, Watch
+
+# OSError takes in those of requests.
+ENGINE_ERRORS = (DockerException, OSError, urllib3.exceptions.HTTPError)
+REMOVAL_TIMEOUT_S = 20
+
+
+def connect() -> docker.APIClient:
+    try:
+        return docker.from_env(timeout=120).api
+    except DockerException as error:
+        address = os.environ.get("DOCKER_HOST") or "/var/run/docker.sock"
+        raise OSError(f"no Docker engine answers at {address} ({cause(error)})") from error
+
+
+def cause(error: BaseException) -> str:
+    """The engine's own words, or else the innermost error's."""
+    if isinstance(error, APIError) and error.explanation:
+        return str(error.explanation)
+    while inner := error.__cause__ or error.__context__:
+        error = inner
+    return getattr(error, "strerror", None) or str(error)
+
+
+@contextlib.contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    try:
+        yield
+    except ENGINE_ERRORS as error:
+        raise ContainerFailed(f"{what}: {cause(error)}") from error
+
+
+def ensure_image(api: docker.APIClient, workload: pb.Workload, watch: Watch) -> dict[str, Any]:
+    """Pulls the image if the host lacks it, and returns its description."""
+    with failing_as(f"cannot pull {workload.image}"):
+        with contextlib.suppress(ImageNotFound):
+            return _describe(api, workload.image)
+        watch.doing(f"pulling {workload.image}", pb.JOB_PHASE_PULLING)
+        try:
+            with watch.stall_limited():
+                _pull(api, workload, watch)
+        except Stalled:
+            raise OSError(f"no progress for {watch.stall_s:g} s") from None
+        return _describe(api, workload.image)
+
+
+def _describe(api: docker.APIClient, image: str) -> dict[str, Any]:
+    return dict(api.inspect_image(image))  # type: ignore[no-untyped-call]
+
+
+def _pull(api: docker.APIClient, workload: pb.Workload, watch: Watch) -> None:
+    login = None
+    if workload.HasField("registry_auth"):
+        auth = workload.registry_auth
+        login = {"username": auth.username, "password": auth.password}
+    furthest: dict[tuple[str, str], int] = {}
+    sizes: dict[str, int] = {}
+    for event in api.pull(workload.image, stream=True, decode=True, auth_config=login):
+        if "error" in event:
+            raise OSError(event["error"])
+        layer, status = event.get("id", ""), event.get("status", "")
+        detail = event.get("progressDetail") or {}
+        done = detail.get("current", 0)
+        # Counting down to a retry, or fetching the same bytes again, is not progress.
+        if status.startswith("Retrying") or done <= furthest.get((layer, status), -1):
+            continue
+        furthest[layer, status] = done
+        watch.advanced()
+        if status == "Downloading":
+            sizes[layer] = max(detail.get("total", 0), done)
+        elif status == "Download complete":
+            furthest[layer, "Downloading"] = sizes.get(layer, 0)
+        if sizes:
+            fetched = sum(furthest[layer, "Downloading"] for layer in sizes)
+            amount = f"{fetched / 1e6:,.1f} of {sum(sizes.values()) / 1e6:,.1f} MB"
+            unpacking = ", unpacking" if status == "Extracting" else ""
+            watch.progress(f"pulling {workload.image}: {amount}{unpacking}")
+
+
+def remove_containers(record: Path) -> None:
+    """Removes the containers that a job's record names, and then the record. Raises OSError."""
+    try:
+        names = record.read_text().split()
+    except FileNotFoundError:
+        return
+    with connect() as api:
+        for name in names:
+            remove_container(api, name)
+    record.unlink(missing_ok=True)
+
+
+def remove_container(api: docker.APIClient, name: str) -> None:
+    deadline = time.monotonic() + REMOVAL_TIMEOUT_S
+    while True:
+        try:
+            api.remove_container(name, v=True, force=True)
+            return
+        except NotFound:
+            return
+        except ENGINE_ERRORS as error:
+            being_removed = isinstance(error, APIError) and error.status_code == 409
+            if not being_removed or time.monotonic() > deadline:
+                raise OSError(f"cannot remove container {name}: {cause(error)}") from error
+            time.sleep(0.05)

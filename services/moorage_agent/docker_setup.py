@@ -1,0 +1,174 @@
+"""Makes a job's container, with its code in place, ready to start."""
+
+import contextlib
+import itertools
+import posixpath
+from collections.abc import Iterable
+from typing import Any
+
+import docker
+from docker.errors import APIError
+from docker.types import DeviceRequest, HostConfig, LogConfig, Mount
+
+from moorage.v1 import agent_pb2 as pb
+from moorage_agent import environment
+from moorage_agent.code import job_path, make_host_directories, put_files, put_repo
+from moorage_agent.docker_engine import cause, remove_container
+from moorage_agent.docker_files import Account, JobView, own_entries, staged_entries, upload
+from moorage_agent.layout import Layout, remove
+from moorage_agent.runtime import TERMINAL_COLUMNS, TERMINAL_ROWS, SetupFailed
+from moorage_agent.shell import container_argv, quiet_command
+from moorage_agent.unpack import Tree
+from moorage_agent.watch import Watch
+
+CPU_PERIOD_US = 100_000
+OWN_DIRECTORY = "/.moorage"
+HOSTFILE = f"{OWN_DIRECTORY}/hostfile"
+COMMANDS = f"{OWN_DIRECTORY}/commands"
+
+
+def host_config(start: pb.AgentStart, api_version: str) -> HostConfig:
+    workload, share = start.workload, start.share
+    memory_bytes = int(share.memory_gb * 2**30) or None
+    devices = [str(gpu.index) for gpu in share.gpus if not gpu.declared]
+    config = HostConfig(
+        api_version,
+        # As PID 1, the command would not die of SIGINT, and nobody would reap its orphans.
+        init=True,
+        network_mode="bridge",
+        log_config=LogConfig(type="none"),
+        privileged=workload.privileged,
+        # `nano_cpus` cannot exceed the host's CPUs, and a declared share can.
+        cpu_period=CPU_PERIOD_US,
+        cpu_quota=share.cpus * CPU_PERIOD_US or None,
+        mem_limit=memory_bytes,
+        memswap_limit=memory_bytes,
+        shm_size=int(workload.shm_size_gb * 2**30) or None,
+        mounts=[Mount(mount.path, mount.instance_path, type="bind") for mount in workload.mounts],
+        device_requests=[DeviceRequest(device_ids=devices, capabilities=[["gpu"]])] * bool(devices),
+    )
+    config["ConsoleSize"] = [TERMINAL_ROWS, TERMINAL_COLUMNS]
+    return config
+
+
+def container_environment(start: pb.AgentStart, base: dict[str, str]) -> dict[str, str]:
+    gpus = start.share.gpus
+    held = environment.gpu_indexes(gpus)
+    # Real devices are renumbered from 0 inside; declared ones have only the variable.
+    rehearsed = {"CUDA_VISIBLE_DEVICES": held} if any(gpu.declared for gpu in gpus) else {}
+    env = environment.apply_variables(base | rehearsed, start.workload.env)
+    if rehearsed:
+        env["CUDA_VISIBLE_DEVICES"] = environment.confine_to_gpus(env["CUDA_VISIBLE_DEVICES"], held)
+    # CUDA images say `all`, which an engine whose default runtime is NVIDIA's would obey.
+    real = environment.gpu_indexes([gpu for gpu in gpus if not gpu.declared])
+    return env | {"NVIDIA_VISIBLE_DEVICES": real or "void"}
+
+
+class ContainerSetup:
+    def __init__(
+        self,
+        api: docker.APIClient,
+        image: dict[str, Any],
+        layout: Layout,
+        start: pb.AgentStart,
+        watch: Watch,
+    ) -> None:
+        self._api = api
+        self._layout = layout
+        self._start = start
+        self._watch = watch
+        self._workload = start.workload
+        self._files = layout.job(start.job_id)
+        self._image_id = image["Id"]
+        config = image.get("Config") or {}
+        self._image_env = dict(item.partition("=")[::2] for item in config.get("Env") or ())
+        self._user = self._workload.user or config.get("User") or ""
+        self._working_dir = self._workload.working_dir or config.get("WorkingDir") or "/"
+
+    def make(self, name: str, labels: dict[str, str]) -> None:
+        probe = f"{name}-probe"
+        self._files.container.write_text(f"{name} {probe}")
+        make_host_directories(self._workload.mounts)
+        if not self._needs_a_look():
+            self._create(name, labels, {}, ())
+            return
+
+        self._api.create_container(self._image_id, name=probe, entrypoint=["none"], labels=labels)
+        with self._watch.interruptible():
+            view = JobView(self._api, probe, self._workload.mounts)
+            account = view.account(self._user)
+            home = self._image_env.get("HOME") or account.home
+            stage = self._stage(view, home)
+        self._create(name, labels, {"HOME": home}, self._entries(stage, view, account))
+        remove_container(self._api, probe)
+
+    def _needs_a_look(self) -> bool:
+        workload = self._workload
+        return bool(
+            workload.files
+            or workload.HasField("repo")
+            or (workload.working_dir and self._user not in ("", "0", "root"))
+            or any("HOME" in variable.value for variable in workload.env if not variable.literal)
+        )
+
+    def _stage(self, view: JobView, home: str) -> Tree:
+        workload = self._workload
+        stage = Tree(self._files.scratch / "stage", list(view.mounts))
+        stage.root.mkdir()
+        if workload.HasField("repo"):
+            path = job_path(workload.repo.path, self._working_dir, home)
+            if not view.occupied(place := view.place(path)):
+                put_repo(self._layout, self._start, stage, place, self._watch)
+            elif not workload.repo.skip_if_exists:
+                raise SetupFailed(
+                    f"cannot put the repository at {path}, which is not empty: give the repo "
+                    "another `path`, set `working_dir`, or set `if_exists: skip`"
+                )
+        paths = (job_path(file.path, self._working_dir, home) for file in workload.files)
+        places = zip(workload.files, map(view.place, paths), strict=True)
+        put_files(self._layout, places, stage, self._watch)
+        with contextlib.suppress(OSError):  # The job's own code has put a link there.
+            stage.directory(view.resolve(self._working_dir))
+        return stage
+
+    def _entries(self, stage: Tree, view: JobView, owner: Account) -> Iterable[bytes]:
+        yield from staged_entries(stage.root, view, owner)
+        remove(stage.root)
+
+    def _create(
+        self, name: str, labels: dict[str, str], account: dict[str, str], code: Iterable[bytes]
+    ) -> None:
+        workload = self._workload
+        base = environment.TERMINAL_DEFAULTS | account | self._image_env
+        base |= {
+            "DSTACK_WORKING_DIR": posixpath.normpath(self._working_dir),
+            "DSTACK_REPO_DIR": job_path(
+                workload.repo.path, self._working_dir, base.get("HOME", "")
+            ),
+            "DSTACK_MPI_HOSTFILE": HOSTFILE,
+        }
+        env = container_environment(self._start, base)
+        argv = container_argv(workload.argv, COMMANDS)
+        self._api.create_container(
+            self._image_id,
+            name=name,
+            labels=labels,
+            entrypoint=argv[:1] or None,
+            command=argv[1:] or None,
+            user=workload.user or None,
+            working_dir=self._working_dir,
+            environment=[f"{key}={value}" for key, value in env.items()],
+            use_config_proxy=False,
+            tty=True,
+            stdin_open=True,
+            host_config=host_config(self._start, self._api.api_version),
+        )
+        own = {
+            HOSTFILE: environment.mpi_hostfile(env),
+            COMMANDS: quiet_command(workload.argv).stdin,
+        }
+        try:
+            with self._watch.interruptible():
+                upload(self._api, name, itertools.chain(own_entries(OWN_DIRECTORY, own), code))
+        except APIError as error:
+            raise SetupFailed(f"cannot put files in the container: {cause(error)}") from error
