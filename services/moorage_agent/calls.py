@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import logging
 import os
 import time
@@ -112,7 +113,7 @@ class Calls:
                     await changed.wait()
 
 
-def _open_log(path: os.PathLike[str]) -> Any:
+def _open_log(path: os.PathLike[str]) -> io.FileIO:
     try:
         return open(path, "rb", buffering=0)
     except FileNotFoundError:

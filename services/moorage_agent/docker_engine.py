@@ -55,7 +55,9 @@ def ensure_image(api: docker.APIClient, workload: pb.Workload, watch: Watch) -> 
             with watch.stall_limited():
                 _pull(api, workload, watch)
         except Stalled:
-            raise OSError(f"no progress for {watch.stall_s:g} s") from None
+            raise ContainerFailed(
+                f"cannot pull {workload.image}: no progress for {watch.stall_s:g} s"
+            ) from None
         return _describe(api, workload.image)
 
 

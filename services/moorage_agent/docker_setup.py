@@ -22,6 +22,8 @@ from moorage_agent.unpack import Tree
 from moorage_agent.watch import Watch
 
 CPU_PERIOD_US = 100_000
+# What the engine gives an image that sets none; `$PATH` in `env` must see it.
+ENGINE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 OWN_DIRECTORY = "/.moorage"
 HOSTFILE = f"{OWN_DIRECTORY}/hostfile"
 COMMANDS = f"{OWN_DIRECTORY}/commands"
@@ -139,7 +141,7 @@ class ContainerSetup:
         self, name: str, labels: dict[str, str], account: dict[str, str], code: Iterable[bytes]
     ) -> None:
         workload = self._workload
-        base = environment.TERMINAL_DEFAULTS | account | self._image_env
+        base = environment.TERMINAL_DEFAULTS | {"PATH": ENGINE_PATH} | account | self._image_env
         base |= {
             "DSTACK_WORKING_DIR": posixpath.normpath(self._working_dir),
             "DSTACK_REPO_DIR": job_path(

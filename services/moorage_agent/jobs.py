@@ -207,6 +207,11 @@ class Jobs:
             await asyncio.to_thread(processes.kill_marked, range(mark, mark + 1), SWEEP_RETRY_S)
         if files.container.exists():
             await asyncio.to_thread(_remove_containers, files)
+        if files.scratch.exists():  # First, in case a full disk is what killed the supervisor.
+            try:
+                await asyncio.to_thread(remove, files.scratch)
+            except OSError as error:
+                logging.warning("cannot delete the files of job %s: %s", job.id, error)
         if not job.ended:
             lost = records.ended(
                 job.report,
@@ -217,11 +222,6 @@ class Jobs:
             files.reports.write_bytes(records.framed(lost))
             job.report = lost
             job.announce()
-        if files.scratch.exists():
-            try:
-                await asyncio.to_thread(remove, files.scratch)
-            except OSError as error:
-                logging.warning("cannot delete the files of job %s: %s", job.id, error)
 
     def _read_tombstone(self, job: Job) -> bool:
         tombstone = self._layout.tombstone(job.id)

@@ -1,0 +1,62 @@
+"""The link against an agent that talks nonsense."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from moorage.v1 import agent_pb2 as pb
+from moorage.v1.resources_pb2 import Endpoint
+from moorage_agent.records import framed
+from moorage_kit.link import AgentLink, LinkDown
+
+
+def report(**fields):
+    return framed(pb.AgentResponse(report=pb.JobReport(**fields)))
+
+
+def log(data):
+    return framed(pb.AgentResponse(log=data))
+
+
+RUNNING = report(phase=pb.JOB_PHASE_RUNNING)
+ENDED_AT_3 = report(phase=pb.JOB_PHASE_ENDED, ending=pb.JOB_ENDING_EXITED, log_size=3)
+
+
+async def follow(directory, answer):
+    async def reply(reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError):
+            await reader.read(1000)
+            writer.write(answer)
+            await writer.drain()
+
+    async with await asyncio.start_unix_server(reply, directory / "agent.sock"):
+        link = AgentLink(Endpoint(local_directory=str(directory)))
+        return [item async for item in link.follow("job", 0)]
+
+
+NONSENSE = {
+    "cut before the end": (RUNNING + log(b"abc"), "closed the connection"),
+    "cut before the last byte": (ENDED_AT_3 + log(b"ab"), "closed the connection"),
+    "log past its end": (ENDED_AT_3 + log(b"abcd"), "more log"),
+    "huge piece": (RUNNING + log(bytes(600_000)), "more log"),
+    "huge message": (b"\xff\xff\xff\xff", "over 4 MiB"),
+    "not protobuf": (b"\0\0\0\1\xff", "malformed message"),
+    "empty answer": (b"\0\0\0\0", "does not fit"),
+    "unknown phase": (report(phase=99), "malformed report"),
+    "end without a cause": (report(phase=pb.JOB_PHASE_ENDED), "malformed report"),
+    "impossible time": (report(phase=3, start_time={"seconds": 1 << 60}), "malformed report"),
+}
+
+
+@pytest.mark.parametrize("case", NONSENSE)
+async def test_nonsense_brings_the_link_down(tmp_path, case):
+    answer, cause = NONSENSE[case]
+    with pytest.raises(LinkDown, match=cause):
+        await follow(tmp_path, answer)
+
+
+async def test_a_message_is_bounded_and_printable(tmp_path):
+    answer = report(phase=pb.JOB_PHASE_ENDED, ending=1, message="a\0\x1b" + "b" * 100_000)
+    (seen,) = await follow(tmp_path, answer)
+    assert seen.message == "a  " + "b" * 1997
