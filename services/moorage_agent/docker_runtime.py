@@ -74,7 +74,7 @@ class DockerRuntime:
             # Attached before the start, so that no byte is missed.
             streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
             self._attachment = self._api.attach_socket(self._name, streams)
-        self._terminal: int = self._attachment.fileno()
+        self._terminal = int(self._attachment.fileno())
         os.set_blocking(self._terminal, False)
         self._watch.raise_if_stopped()
         with engine.failing_as("cannot start the container"):

@@ -19,6 +19,8 @@ TICK_S = 1.0
 KILL_AGAIN_S = 0.05
 SLOW_KILL_S = 5.0
 LOG_BATCH_BYTES = 256 << 10
+FLOOD_BYTES = 2048
+FLOOD_BATCH_S = 0.003
 MAX_PRESS_INTERVAL_S = 60.0
 # Presses that nobody reads pile up in the terminal, which holds 4096.
 MAX_PRESSES = 4000
@@ -129,12 +131,12 @@ class Supervisor:
             if self._woken in ready:
                 os.read(self._woken, 1 << 16)
             if output in ready:
-                if self._copy_output(runtime) is None:
+                if self._copy_output(runtime, output) is None:
                     events.unregister(output)
                 spoke_at = time.monotonic()
                 press_at = spoke_at + TICK_S
 
-        while self._copy_output(runtime):
+        while self._copy_output(runtime, output):
             pass
         self._blame(pb.JOB_ENDING_EXITED)
         return outcome
@@ -158,11 +160,18 @@ class Supervisor:
             if workload.HasField("stop_duration"):
                 self._kill_at = time.monotonic() + workload.stop_duration.ToNanoseconds() / 1e9
 
-    def _copy_output(self, runtime: Runtime) -> int | None:
+    def _copy_output(self, runtime: Runtime, output: int) -> int | None:
         """Logs a batch of what is ready. Returns its size, or None at the end of the output."""
         batch = bytearray()
-        while len(batch) < LOG_BATCH_BYTES and (piece := runtime.read()):
+        deadline = time.monotonic() + FLOOD_BATCH_S
+        while len(batch) < LOG_BATCH_BYTES and (piece := runtime.read()) is not None:
             batch += piece
+            if not piece:
+                # A terminal hands over 4 KiB at a time. In a flood, more is worth a moment's wait.
+                wait_s = deadline - time.monotonic()
+                flood = len(batch) >= FLOOD_BYTES and wait_s > 0
+                if not (flood and select.select([output], [], [], wait_s)[0]):
+                    break
         if batch and self._log_open:
             self._append(batch)
             self._watch.nudge()

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import select
 import signal
 import time
 from collections.abc import Iterator
@@ -40,7 +41,9 @@ class Watch:
             return b""
 
     def raise_if_stopped(self, *_: object) -> None:
-        if self.take_orders():
+        # Not a read: we hold the pipe's other end too, so that would itself bring a SIGIO.
+        if select.select([self.orders], [], [], 0)[0]:
+            signal.signal(signal.SIGIO, signal.SIG_IGN)  # A second order must not break clean-up.
             raise Stopped
 
     @contextlib.contextmanager

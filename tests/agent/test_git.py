@@ -168,6 +168,8 @@ async def test_a_stop_interrupts_a_clone(host, silent_url):
     start = job("echo ran", repo=remote(silent_url), stall_s=600)
     await host.link.start(start)
     await eventually(lambda: processes_with(silent_url))
+    supervisor = host.supervisor(start)
+    await eventually(lambda: supervisor.status() == "sleeping")
     await host.link.stop(start.job_id, abort=False)
     assert (await host.watch(start)).report.ending == pb.JOB_ENDING_STOPPED
     assert processes_with(silent_url) == []
