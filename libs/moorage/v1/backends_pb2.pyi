@@ -139,7 +139,7 @@ class Machine(_message.Message):
 
     @_builtins.property
     def attempts(self) -> _containers.RepeatedCompositeFieldContainer[Global___Attempt]:
-        """The create calls made for it, oldest first. Only GetMachine fills this, with the last 100."""
+        """The last 100 create calls made for it, oldest first."""
 
     def __init__(
         self,

@@ -561,7 +561,7 @@ class GetFleetRequest(_message.Message):
     fleet: _builtins.str
     """The fleet's id, or a name for the newest fleet of that name."""
     include_ended: _builtins.bool
-    """True to include instances that have ended."""
+    """True to include the last 100 instances that have ended."""
     def __init__(
         self,
         *,
@@ -664,7 +664,7 @@ class ListFleetsRequest(_message.Message):
     project: _builtins.str
     """The project. Default: `main`."""
     include_ended: _builtins.bool
-    """True to include fleets and instances that have ended."""
+    """True to include fleets that have ended, and each fleet's last 100 instances that have."""
     page_size: _builtins.int
     """The most to return. Default: 100; at most 1,000."""
     page_token: _builtins.str

@@ -1,0 +1,62 @@
+"""A service's history. An event is written in the transaction that makes the change."""
+
+from typing import Protocol
+
+import sqlalchemy as sa
+
+from moorage.v1.common_pb2 import Event, EventFilter, Target
+from moorage_kit.clock import instant, timestamp
+from moorage_kit.database import Tx
+from moorage_kit.paging import PageRequest, page_size, position_in, token_for
+from moorage_kit.rows import Proto
+
+_MAX_MESSAGE_CHARACTERS = 1000
+
+
+def events_table(metadata: sa.MetaData) -> sa.Table:
+    return sa.Table(
+        "events",
+        metadata,
+        sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+        sa.Column("project", sa.Text, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("run_id", sa.Text),
+        sa.Column("fleet_id", sa.Text),
+        sa.Column("event", Proto(Event), nullable=False),
+        sa.Index("events_by_run", "run_id", "id"),
+        sa.Index("events_by_fleet", "fleet_id", "id"),
+    )
+
+
+_events = events_table(sa.MetaData())
+_INSERT = sa.insert(_events)
+
+
+class EventsRequest(PageRequest, Protocol):
+    project: str
+
+    @property
+    def filter(self) -> EventFilter: ...
+
+
+def record(tx: Tx, project: str, now: float, message: str, *targets: Target) -> None:
+    ids = {target.type: target.id for target in targets}
+    event = Event(time=timestamp(now), message=message[:_MAX_MESSAGE_CHARACTERS], targets=targets)
+    values = {"project": project, "created_at": now, "event": event}
+    tx.execute(_INSERT, values | {"run_id": ids.get("run"), "fleet_id": ids.get("fleet")})
+
+
+def list_events(tx: Tx, request: EventsRequest) -> tuple[list[Event], str]:
+    size, wanted = page_size(request), request.filter
+    query = sa.select(_events.c.id, _events.c.event).where(_events.c.project == request.project)
+    if after := position_in(request, int):
+        query = query.where(_events.c.id > after)
+    if wanted.run_id:
+        query = query.where(_events.c.run_id == wanted.run_id)
+    if wanted.fleet_id:
+        query = query.where(_events.c.fleet_id == wanted.fleet_id)
+    if wanted.HasField("since"):
+        query = query.where(_events.c.created_at >= instant(wanted.since))
+    found = tx.execute(query.order_by(_events.c.id).limit(size + 1)).all()
+    next_token = token_for(found[size - 1].id) if len(found) > size else ""
+    return [row.event for row in found[:size]], next_token

@@ -1,0 +1,61 @@
+"""Hints inside one process: "look at this key again". They carry no state and may be merged."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+
+# None stands for every key: hints may have been lost.
+Listener = Callable[[str | None], None]
+
+_MAX_KEYS_PER_BATCH = 10_000
+
+
+class Hints:
+    def __init__(self) -> None:
+        self._listeners: defaultdict[tuple[str, str | None], set[Listener]] = defaultdict(set)
+
+    def publish(self, topic: str, key: str) -> None:
+        for address in ((topic, None), (topic, key)):
+            for listener in tuple(self._listeners.get(address, ())):
+                listener(key)
+
+    def publish_loss(self) -> None:
+        for listeners in tuple(self._listeners.values()):
+            for listener in tuple(listeners):
+                listener(None)
+
+    @contextmanager
+    def listening(self, topic: str, key: str | None, listener: Listener) -> Iterator[None]:
+        """Calls the listener for one key of a topic, or for all of them."""
+        self._listeners[topic, key].add(listener)
+        try:
+            yield
+        finally:
+            self._listeners[topic, key].discard(listener)
+            if not self._listeners[topic, key]:
+                del self._listeners[topic, key]
+
+    @contextmanager
+    def signal(self, topic: str, key: str) -> Iterator[asyncio.Event]:
+        """An event that each hint for the key sets. Clear it before reading, then wait on it."""
+        changed = asyncio.Event()
+        with self.listening(topic, key, lambda _: changed.set()):
+            yield changed
+
+    async def batches(self, topic: str) -> AsyncIterator[list[str]]:
+        """Feeds a Watch stream. An empty batch, as the first one is, stands for every key."""
+        pending: set[str | None] = {None}
+        arrived = asyncio.Event()
+
+        def collect(key: str | None) -> None:
+            pending.add(key if len(pending) < _MAX_KEYS_PER_BATCH else None)
+            arrived.set()
+
+        with self.listening(topic, None, collect):
+            while True:
+                batch = [] if None in pending else [key for key in pending if key]
+                pending.clear()
+                arrived.clear()
+                yield batch
+                await arrived.wait()

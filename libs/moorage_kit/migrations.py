@@ -1,0 +1,57 @@
+"""Brings a service's tables up to date. A migration is `migrations/NNNN_name.py`, revision NNNN."""
+
+from pathlib import Path
+
+import sqlalchemy as sa
+
+from moorage_kit.database import Database, Tx
+
+
+class NewerDatabase(Exception):
+    pass
+
+
+async def migrate(db: Database, service: str, directory: Path) -> None:
+    def upgrade(tx: Tx) -> None:
+        revisions = sorted(path.name.partition("_")[0] for path in directory.glob("[0-9]*.py"))
+        if tx.on_postgres:
+            # Replicas start together. `Tx.lock` will not do, as the schema may not exist yet.
+            lock = sa.func.pg_advisory_xact_lock(sa.func.hashtextextended(schema_of(service), 0))
+            tx.execute(sa.select(lock))
+            tx.execute(sa.schema.CreateSchema(schema_of(service), if_not_exists=True))
+        current = _current_revision(tx)
+        if current is not None and current not in revisions:
+            raise NewerDatabase(
+                f"The database of the {service} service is at revision {current}, written by a "
+                "newer Moorage. Upgrade Moorage to open it."
+            )
+        if current != revisions[-1]:
+            _run_alembic(tx, directory)
+
+    await db.write(upgrade)
+
+
+def schema_of(service: str) -> str:
+    return f"moorage_{service}"
+
+
+def _current_revision(tx: Tx) -> str | None:
+    if not sa.inspect(tx.connection).has_table("alembic_version"):
+        return None
+    return tx.execute(sa.text("SELECT version_num FROM alembic_version")).scalar()
+
+
+def _run_alembic(tx: Tx, directory: Path) -> None:
+    # Importing alembic takes a quarter of a second, which most starts need not pay.
+    from alembic import command
+    from alembic.config import Config
+
+    config = Config(attributes={"connection": tx.connection})
+    options = {
+        "script_location": Path(__file__).with_name("alembic_environment"),
+        "version_locations": directory,
+        "path_separator": "newline",
+    }
+    for name, value in options.items():
+        config.set_main_option(name, str(value).replace("%", "%%"))
+    command.upgrade(config, "head")

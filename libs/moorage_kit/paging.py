@@ -1,0 +1,64 @@
+"""Pages by key, so that rows added between two pages are neither skipped nor repeated."""
+
+import base64
+from typing import Any, Protocol, TypeVar
+
+import pydantic
+import sqlalchemy as sa
+
+from moorage_kit.database import Tx
+from moorage_kit.errors import invalid_request
+from moorage_kit.rows import R, Rows
+
+T = TypeVar("T")
+
+_DEFAULT_SIZE = 100
+_MAX_SIZE = 1000
+
+
+class PageRequest(Protocol):
+    page_size: int
+    page_token: str
+
+
+def page_size(request: PageRequest) -> int:
+    if request.page_size < 0:
+        raise invalid_request("page_size must not be negative.")
+    return min(request.page_size or _DEFAULT_SIZE, _MAX_SIZE)
+
+
+def token_for(position: object) -> str:
+    return base64.urlsafe_b64encode(pydantic.TypeAdapter(Any).dump_json(position)).decode()
+
+
+def position_in(request: PageRequest, shape: type[T]) -> T | None:
+    if not request.page_token:
+        return None
+    try:
+        return pydantic.TypeAdapter(shape).validate_json(
+            base64.urlsafe_b64decode(request.page_token)
+        )
+    except ValueError:
+        raise invalid_request("page_token is not one that this list gave out.") from None
+
+
+def slice_page(request: PageRequest, items: list[T]) -> tuple[list[T], str]:
+    """A page of a list that is worked out afresh for each call."""
+    start = max(position_in(request, int) or 0, 0)
+    end = start + page_size(request)
+    return items[start:end], token_for(end) if end < len(items) else ""
+
+
+def newest_first(
+    tx: Tx, rows: Rows[R], request: PageRequest, *conditions: sa.ColumnElement[bool]
+) -> tuple[list[R], str]:
+    size = page_size(request)
+    query = rows.select(*conditions).order_by(rows.c.created_at.desc(), rows.c.id.desc())
+    if after := position_in(request, tuple[float, str]):
+        query = query.where(sa.tuple_(rows.c.created_at, rows.c.id) < after)
+    found = rows.fetch(tx, query.limit(size + 1))
+    return found[:size], token_after(found[size - 1]) if len(found) > size else ""
+
+
+def token_after(row: R) -> str:
+    return token_for((row.created_at, row.id))

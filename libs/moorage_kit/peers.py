@@ -1,0 +1,124 @@
+"""Calls from one service to another."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import grpc
+from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.message_factory import GetMessageClass
+
+from moorage_kit.errors import PeerError
+from moorage_kit.hints import Listener
+from moorage_kit.serving import Context, Handler, authorization_of, call_shape, register
+
+T = TypeVar("T")
+
+_CALL_TIMEOUT_S = 60
+_REWATCH_S = 0.2
+_CHANNEL_OPTIONS = (
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+    # Without pings, a Watch stream over a dead link would be silent for ever.
+    ("grpc.keepalive_time_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+SERVER_OPTIONS = (
+    # With gRPC's default, a second server would share a taken port instead of failing.
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+)
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
+
+
+def as_caller(channel: grpc.aio.Channel, service: str, token: str) -> grpc.aio.Channel:
+    """A channel for a generated stub, whose calls carry the token and fail with PeerError."""
+    return cast(grpc.aio.Channel, _CallerChannel(channel, service, f"Bearer {token}"))
+
+
+class _CallerChannel:
+    # gRPC's own client interceptors would cost a task per call.
+
+    def __init__(self, channel: grpc.aio.Channel, service: str, authorization: str) -> None:
+        self._channel = channel
+        self._service = service
+        self._metadata = (("authorization", authorization),)
+
+    def unary_unary(self, path: str, **codecs: Any) -> Callable[[Any], Any]:
+        method = self._channel.unary_unary(path, **codecs)
+        return lambda request: _answer(
+            self._service, method(request, metadata=self._metadata, timeout=_CALL_TIMEOUT_S)
+        )
+
+    def unary_stream(self, path: str, **codecs: Any) -> Callable[[Any], Any]:
+        method = self._channel.unary_stream(path, **codecs)
+        return lambda request: _answers(self._service, method(request, metadata=self._metadata))
+
+
+async def _answer(service: str, call: Any) -> Any:
+    try:
+        return await call
+    except grpc.aio.AioRpcError as error:
+        raise PeerError(service, error) from None
+
+
+async def _answers(service: str, call: Any) -> AsyncIterator[Any]:
+    try:
+        async for response in call:
+            yield response
+    except grpc.aio.AioRpcError as error:
+        raise PeerError(service, error) from None
+    finally:
+        call.cancel()
+
+
+async def follow_hints(
+    watch: Callable[[], AsyncIterable[T]], keys_of: Callable[[T], Sequence[str]], wake: Listener
+) -> None:
+    """Turns another service's Watch stream into wake-ups, until cancelled."""
+    while True:
+        connected = False
+        try:
+            async for response in watch():
+                connected = True
+                keys: Sequence[str | None] = keys_of(response)
+                for key in keys or [None]:
+                    wake(key)
+        except PeerError:
+            if connected:
+                # Rows that wait on that service now find it gone, and say so.
+                wake(None)
+        await asyncio.sleep(_REWATCH_S)
+
+
+def relay(
+    server: grpc.aio.Server, descriptor: ServiceDescriptor, service: str, channel: grpc.aio.Channel
+) -> None:
+    """Passes on the calls for a service that runs elsewhere, so that any process is an entrance.
+
+    The caller's own token goes along, and the service itself judges it.
+    """
+
+    def handler_for(method: MethodDescriptor) -> Handler:
+        forward = getattr(channel, call_shape(method))(
+            f"/{descriptor.full_name}/{method.name}",
+            request_serializer=GetMessageClass(method.input_type).SerializeToString,
+            response_deserializer=GetMessageClass(method.output_type).FromString,
+        )
+        receive = _answers if method.server_streaming else _answer
+
+        def relayed(request: Any, context: Context) -> Any:
+            metadata = (("authorization", authorization_of(context)),)
+            call = forward(request, metadata=metadata, timeout=context.time_remaining())
+            return receive(service, call)
+
+        return relayed
+
+    register(server, descriptor, handler_for)

@@ -1,0 +1,256 @@
+"""The one loop that drives every kind of row: read, decide, act, commit.
+
+Each unfinished row that this replica holds has a task of its own, so a slow or failing row delays
+no other. The task sleeps until a write, a hint or the row's own timer wakes it.
+"""
+
+import asyncio
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any, Generic
+
+import sqlalchemy as sa
+import structlog
+
+from moorage.v1.common_pb2 import REASON_SERVER_ERROR, Cause
+from moorage_kit.clock import Clock, backoff_s
+from moorage_kit.database import Database, Stale, Tx
+from moorage_kit.errors import PeerError, describe
+from moorage_kit.rows import R, Row, Rows
+from moorage_kit.timeouts import Timeouts
+from moorage_kit.waits import caused, deadline_of, expired, waiting
+
+_log = structlog.get_logger()
+
+# The safety net under lost hints. Nothing relies on it.
+_RESYNC_S = 60
+_TROUBLE = "trouble"
+
+# What a step returns after a commit that leaves it nothing to do.
+WHEN_WOKEN = math.inf
+
+
+class Superseded(Exception):
+    """The row, or its lease, has moved on since the step read it. The loop reads it again."""
+
+
+class Lease(Generic[R]):
+    """This replica's hold on one row. It fences commits, never acts: make every act safe to repeat.
+
+    Taking a row over raises its version, so the compare-and-set also refuses a former holder.
+    """
+
+    def __init__(self, db: Database, rows: Rows[R], row: R, signal: asyncio.Event) -> None:
+        self.row = row
+        self._db = db
+        self._rows = rows
+        self._signal = signal
+        self._companions: set[asyncio.Task[None]] = set()
+
+    async def commit(self, changed: R, also: Callable[[Tx], object] | None = None) -> None:
+        """Writes the row, with its event or other writes in the same transaction."""
+
+        def write(tx: Tx) -> R:
+            try:
+                written = self._rows.update(tx, replace(changed, trouble=None), wake=False)
+            except Stale:
+                raise Superseded from None
+            if also is not None:
+                also(tx)
+            return written
+
+        if also is not None or changed != self.row:
+            self.row = await self._db.write(write)
+
+    def confirm(self, tx: Tx) -> None:
+        """Fences a transaction that the step writes for itself, instead of through `commit`."""
+        if self._rows.require(tx, self.row.id, lock=True).version != self.row.version:
+            raise Superseded
+
+    def wake(self) -> None:
+        self._signal.set()
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs work beside the steps for as long as the lease lasts. Its failure is the row's."""
+        task = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self.wake())
+        self._companions.add(task)
+        return task
+
+    def failed_companion(self) -> BaseException | None:
+        done = [task for task in self._companions if task.done()]
+        self._companions.difference_update(done)
+        errors = (task.exception() for task in done if not task.cancelled())
+        return next(filter(None, errors), None)
+
+    async def dismiss_companions(self) -> None:
+        for task in self._companions:
+            task.cancel()
+        await asyncio.gather(*self._companions, return_exceptions=True)
+        self._companions.clear()
+
+
+class Driver(ABC, Generic[R]):
+    """Carries one row forward. It lives as long as the lease, so what it keeps is only a cache."""
+
+    @abstractmethod
+    async def step(self, row: R) -> float | None:
+        """Does one thing, and says when to come back unless woken sooner.
+
+        None means at once if it committed, and otherwise only on a wake or the wait's deadline.
+        """
+
+    def give_up(self, row: R, cause: Cause) -> R | None:
+        """The row as it should end if its steps keep failing; None where giving up is unsafe."""
+        return None
+
+
+class Reconciler(Generic[R]):
+    def __init__(
+        self,
+        db: Database,
+        rows: Rows[R],
+        driver_for: Callable[[Lease[R]], Driver[R]],
+        clock: Clock,
+        timeouts: Timeouts,
+    ) -> None:
+        self.rows = rows
+        self._db = db
+        self._driver_for = driver_for
+        self._clock = clock
+        self._timeouts = timeouts
+        self._signals: dict[str, asyncio.Event] = {}
+        self._resync = asyncio.Event()
+
+    def wake(self, key: str | None) -> None:
+        """Has this replica look again at one of its rows, or with None at all of them."""
+        if key is None:
+            self._resync.set()
+        elif key in self._signals:
+            self._signals[key].set()
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as workers:
+
+            def attend(key: str | None) -> None:
+                if key is not None and key not in self._signals:
+                    self._signals[key] = asyncio.Event()
+                    workers.create_task(self._work(key))
+                self.wake(key)
+
+            with self._db.hints.listening(self.rows.due, None, attend):
+                while True:
+                    self._resync.clear()
+                    pause_s = float(_RESYNC_S)
+                    try:
+                        for key in await self._db.read(self._leased_keys):
+                            attend(key)
+                    except Exception as error:
+                        _log.warning("cannot resync", table=self._name, error=describe(error))
+                        pause_s = 1
+                    await self._clock.wait(self._resync, self._clock.now() + pause_s)
+
+    @property
+    def _name(self) -> str:
+        return self.rows.table.name
+
+    def _leased_keys(self, tx: Tx) -> list[str]:
+        mine = self.rows.c.owner == tx.replica_id
+        query = sa.select(self.rows.c.id).where(self.rows.unfinished, mine)
+        return list(tx.execute(query.order_by(self.rows.c.created_at)).scalars())
+
+    async def _read_if_leased(self, key: str) -> R | None:
+        row = await self._db.read(lambda tx: self.rows.get(tx, key))
+        return row if row is not None and row.owner == self._db.replica_id else None
+
+    async def _work(self, key: str) -> None:
+        signal = self._signals[key]
+        failures = 0
+        try:
+            while signal.is_set():
+                signal.clear()
+                try:
+                    if (row := await self._read_if_leased(key)) is not None:
+                        await self._hold(Lease(self._db, self.rows, row, signal), signal)
+                except Exception as error:
+                    # The row cannot even be read, or what ran beside its steps has crashed.
+                    failures += 1
+                    _log.warning("row failed", table=self._name, id=key, error=describe(error))
+                    await self._clock.sleep(backoff_s(failures, self._timeouts.max_backoff_s))
+                    signal.set()
+        finally:
+            del self._signals[key]
+
+    async def _hold(self, lease: Lease[R], signal: asyncio.Event) -> None:
+        """Steps a row until it is finished or another replica's."""
+        driver = self._driver_for(lease)
+        failures = 0
+        try:
+            while lease.row.finished_at is None:
+                row, began_at = lease.row, self._clock.now()
+                if crash := lease.failed_companion():
+                    await self._record_trouble(lease, driver, crash)
+                    raise crash
+                try:
+                    due_at = await driver.step(row)
+                    await self._clear_trouble(lease)
+                    failures = 0
+                    if due_at is None and lease.row is not row and not signal.is_set():
+                        continue
+                except Superseded:
+                    due_at = self._clock.now()
+                except Exception as error:
+                    failures += 1
+                    await self._record_trouble(lease, driver, error)
+                    due_at = self._clock.now() + backoff_s(failures, self._timeouts.max_backoff_s)
+                if lease.row.finished_at is not None:
+                    return
+                await self._clock.wait(signal, _next_look(lease.row, due_at, began_at))
+                signal.clear()
+                if (fresh := await self._read_if_leased(row.id)) is None:
+                    return
+                lease.row = fresh
+        finally:
+            await lease.dismiss_companions()
+
+    async def _clear_trouble(self, lease: Lease[R]) -> None:
+        if lease.row.trouble is not None:
+            await lease.commit(replace(lease.row, trouble=None))
+
+    async def _record_trouble(
+        self, lease: Lease[R], driver: Driver[R], error: BaseException
+    ) -> None:
+        """Shows a failing step as a wait, and ends the row at that wait's deadline if it can."""
+        row, now, problem = lease.row, self._clock.now(), describe(error)
+        if row.trouble is None or row.trouble.message != problem:
+            unexpected = None if isinstance(error, PeerError) else error
+            _log.warning(
+                "step failed", table=self._name, id=row.id, error=problem, exc_info=unexpected
+            )
+        ended = driver.give_up(row, caused(REASON_SERVER_ERROR, f"Gave up: {problem}.", now))
+        limit_s = None if ended is None else self._timeouts.trouble_s
+        troubled = replace(row, trouble=waiting(row.trouble, _TROUBLE, problem, now, limit_s))
+        try:
+            if ended is not None and expired(row.trouble, _TROUBLE, now):
+                await lease.commit(ended)
+            elif troubled != row:
+                lease.row = await self._db.write(
+                    lambda tx: self._write_trouble(tx, lease, troubled)
+                )
+        except Superseded:
+            lease.wake()
+
+    def _write_trouble(self, tx: Tx, lease: Lease[R], troubled: R) -> R:
+        lease.confirm(tx)
+        return self.rows.update(tx, troubled, wake=False)
+
+
+def _next_look(row: Row, due_at: float | None, step_began_at: float) -> float | None:
+    # A deadline that the step has already seen pass is another service's to act on.
+    deadlines = (deadline_of(row.wait), deadline_of(row.trouble))
+    times = [at for at in deadlines if at is not None and at > step_began_at]
+    if due_at is not None and due_at != WHEN_WOKEN:
+        times.append(due_at)
+    return min(times, default=None)

@@ -1,0 +1,171 @@
+"""Rows as frozen dataclasses, written by compare-and-set on their version."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import sqlalchemy as sa
+from google.protobuf.message import Message
+
+from moorage.v1.common_pb2 import Wait
+from moorage_kit.database import Stale, Tx
+
+M = TypeVar("M", bound=Message)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """What every reconciled row has."""
+
+    id: str
+    project: str
+    created_at: float
+    # Once set, the reconciler leaves the row alone.
+    finished_at: float | None = None
+    version: int = 0
+    # The replica that holds the row's lease.
+    owner: str | None = None
+    wait: Wait | None = None
+    # Set while the row's step keeps failing. It is kept apart so as not to renew `wait`.
+    trouble: Wait | None = None
+
+    @property
+    def waiting_for(self) -> Wait | None:
+        return self.trouble or self.wait
+
+
+R = TypeVar("R", bound=Row)
+
+
+class Proto(sa.TypeDecorator[M]):
+    """A column that holds a protobuf message, whose own rules keep old values readable."""
+
+    impl = sa.LargeBinary
+    cache_ok = True
+
+    def __init__(self, message_type: type[M]) -> None:
+        super().__init__()
+        self.message_type = message_type
+
+    def process_bind_param(self, value: M | None, dialect: sa.Dialect) -> bytes | None:
+        return None if value is None else value.SerializeToString()
+
+    def process_result_value(self, value: bytes | None, dialect: sa.Dialect) -> M | None:
+        return None if value is None else self.message_type.FromString(value)
+
+
+def enum_text(values: type[enum.StrEnum]) -> sa.Enum:
+    """A column of lower-case words. It has no constraint, so a new word needs no migration."""
+    return sa.Enum(
+        values, native_enum=False, length=32, values_callable=lambda _: list(map(str, values))
+    )
+
+
+def reconciled_table(name: str, metadata: sa.MetaData, *items: sa.schema.SchemaItem) -> sa.Table:
+    return sa.Table(
+        name,
+        metadata,
+        sa.Column("id", sa.Text, primary_key=True),
+        sa.Column("project", sa.Text, nullable=False),
+        sa.Column("created_at", sa.Double, nullable=False),
+        sa.Column("finished_at", sa.Double),
+        sa.Column("version", sa.Integer, nullable=False),
+        sa.Column("owner", sa.Text),
+        sa.Column("wait", Proto(Wait)),
+        sa.Column("trouble", Proto(Wait)),
+        *items,
+        unfinished_index(f"{name}_unfinished", "project"),
+    )
+
+
+def unfinished_index(name: str, *columns: str, unique: bool = False) -> sa.Index:
+    """An index that history does not grow."""
+    where = sa.text("finished_at IS NULL")
+    return sa.Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
+
+
+class Rows(Generic[R]):
+    """A table of reconciled rows.
+
+    `news` runs after each write of a row, to announce it to whoever watches.
+    """
+
+    def __init__(
+        self,
+        table: sa.Table,
+        row_type: type[R],
+        news: Callable[[Tx, R], None] | None = None,
+    ) -> None:
+        self.table = table
+        self._news = news
+        self.c = table.c
+        self.unfinished = table.c.finished_at.is_(None)
+        # The topic that wakes a row's reconciler.
+        self.due = f"{table.name} due"
+        self._row_type = row_type
+        self._fields = [field.name for field in dataclasses.fields(row_type)]
+        self._get = sa.select(table).where(table.c.id == sa.bindparam("key"))
+        self._get_locked = self._get.with_for_update()
+        self._update = sa.update(table).where(
+            table.c.id == sa.bindparam("key"), table.c.version == sa.bindparam("read_version")
+        )
+
+    def get(self, tx: Tx, key: str, *, lock: bool = False) -> R | None:
+        found = tx.execute(self._get_locked if lock else self._get, {"key": key}).first()
+        return None if found is None else self._row_type(**found._asdict())
+
+    def require(self, tx: Tx, key: str, *, lock: bool = False) -> R:
+        """A row that another refers to. Rows are never deleted, so it is there."""
+        row = self.get(tx, key, lock=lock)
+        assert row is not None, f"{self.table.name} lacks {key}"
+        return row
+
+    def select(self, *conditions: sa.ColumnElement[bool]) -> sa.Select[Any]:
+        return sa.select(self.table).where(*conditions)
+
+    def fetch(self, tx: Tx, query: sa.Select[Any]) -> list[R]:
+        return [self._row_type(**found._asdict()) for found in tx.execute(query)]
+
+    def where(self, tx: Tx, *conditions: sa.ColumnElement[bool]) -> list[R]:
+        """The rows that match, oldest first."""
+        return self.fetch(tx, self.select(*conditions).order_by(self.c.created_at, self.c.id))
+
+    def newest(self, tx: Tx, *conditions: sa.ColumnElement[bool]) -> R | None:
+        query = self.select(*conditions).order_by(self.c.created_at.desc()).limit(1)
+        return next(iter(self.fetch(tx, query)), None)
+
+    def insert(self, tx: Tx, row: R) -> R | None:
+        """Adds a row, leased to this replica. None if its id is taken."""
+        row = dataclasses.replace(row, owner=_owner_after_write(tx, row))
+        if not tx.insert_if_absent(self.table, self._values(row)):
+            return None
+        self._announce(tx, row, wake=True)
+        return row
+
+    def update(self, tx: Tx, row: R, *, wake: bool = True) -> R:
+        """Writes a changed copy of a row, or raises Stale if the row has moved on meanwhile."""
+        new = dataclasses.replace(row, version=row.version + 1, owner=_owner_after_write(tx, row))
+        values = self._values(new) | {"key": row.id, "read_version": row.version}
+        del values["id"]
+        if tx.execute(self._update, values).rowcount != 1:
+            raise Stale
+        self._announce(tx, new, wake=wake)
+        return new
+
+    def wake(self, tx: Tx, key: str) -> None:
+        tx.announce(self.due, key)
+
+    def _values(self, row: R) -> dict[str, Any]:
+        return {name: getattr(row, name) for name in self._fields}
+
+    def _announce(self, tx: Tx, row: R, *, wake: bool) -> None:
+        if self._news is not None:
+            self._news(tx, row)
+        if wake:
+            self.wake(tx, row.id)
+
+
+def _owner_after_write(tx: Tx, row: Row) -> str | None:
+    return None if row.finished_at is not None else row.owner or tx.replica_id

@@ -1,0 +1,32 @@
+"""How long each kind of wait may last."""
+
+from dataclasses import dataclass
+
+from moorage.v1.resources_pb2 import TimeLimit
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    search_s: float = 20 * 60
+    boot_s: float = 15 * 60
+    pull_stall_s: float = 10 * 60
+    unreachable_s: float = 10 * 60
+    # For this long after a create, "not found" proves nothing.
+    settle_s: float = 5 * 60
+    sweep_s: float = 60
+    max_backoff_s: float = 30
+    # How long a step that keeps failing, or a service that is down, may hold up a run's start.
+    trouble_s: float = 10 * 60
+    # A replica that is silent for this long loses its rows to the others.
+    lease_s: float = 6
+
+
+def limit_s(limit: TimeLimit, default_s: float | None) -> float | None:
+    """A limit in seconds, or None for no limit."""
+    match limit.WhichOneof("limit"):
+        case "duration":
+            return limit.duration.seconds + limit.duration.nanos / 1e9
+        case "off":
+            return None
+        case _:
+            return default_s
