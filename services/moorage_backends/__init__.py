@@ -1,0 +1,1 @@
+"""The backends service: offers, the search among them, and the ledger of billed machines."""

@@ -1,0 +1,118 @@
+"""What a provider must supply. The rules about money and capacity are written once, above this."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum, auto
+from typing import Protocol
+
+from moorage.v1.resources_pb2 import Endpoint, Hardware, Offer, Requirements
+
+
+class Fault(StrEnum):
+    """Why an attempt gave no working machine. The values read as causes in a count of refusals."""
+
+    CAPACITY = "out of stock"
+    QUOTA = "over quota"
+    POLICY = "denied by policy"
+    REQUEST = "rejected as invalid"
+    BOOT = "failed to boot"
+    CREDENTIALS = "credentials rejected"
+    RATE_LIMIT = "rate limited"
+    NO_ANSWER = "no answer"
+
+    @property
+    def passes(self) -> bool:
+        """True if it says nothing about the offer, which the search may try again after a pause."""
+        return self in (Fault.RATE_LIMIT, Fault.NO_ANSWER)
+
+
+class Scope(StrEnum):
+    """The offers that a refusal casts doubt on."""
+
+    NONE = auto()
+    OFFER = auto()
+    ZONE = auto()
+    REGION = auto()
+    MARKET = auto()
+
+
+class ProviderError(Exception):
+    """A call failed. The message is shown to users, so it must hold no secret.
+
+    After a create, every fault but NO_ANSWER promises that nothing was made, unless `left_id` names
+    a machine that the refusal left behind.
+    """
+
+    def __init__(
+        self,
+        fault: Fault,
+        message: str,
+        *,
+        scope: Scope = Scope.OFFER,
+        left_id: str | None = None,
+        retry_after_s: float = 0,
+    ) -> None:
+        super().__init__(message)
+        self.fault = fault
+        self.scope = scope
+        self.left_id = left_id
+        self.retry_after_s = retry_after_s
+
+
+class MachineState(StrEnum):
+    """Each of these is billed. A machine that is gone has no state: it is left out of answers."""
+
+    BOOTING = auto()
+    RUNNING = auto()
+    STOPPED = auto()
+    DELETING = auto()
+
+
+@dataclass(frozen=True)
+class Order:
+    """One create call. The name and the installation must reach the provider, as tag or label."""
+
+    name: str
+    installation: str
+    machine_id: str
+    offer: Offer
+
+
+@dataclass(frozen=True)
+class Sighting:
+    provider_id: str
+    name: str
+    state: MachineState
+    address: str = ""
+    endpoint: Endpoint | None = None
+    # Set where the machine differs from its offer.
+    hardware: Hardware | None = None
+
+
+class Adapter(Protocol):
+    """A provider, seen through one account. Each method makes its calls once, and never retries."""
+
+    @property
+    def type(self) -> str: ...
+
+    async def account(self) -> str:
+        """Whose machines the credentials see. Another account lists nothing, truthfully."""
+
+    async def list_offers(self, requirements: Requirements) -> Sequence[Offer]:
+        """Offers, sold-out ones too. Those that miss the requirements are filtered out above."""
+
+    async def create(self, order: Order) -> str:
+        """Returns the provider's id for the new machine."""
+
+    async def find(self, order: Order, provider_id: str | None) -> Sequence[Sighting]:
+        """All that exists of this order. Raises unless the provider's answer is whole."""
+
+    async def list_machines(self, installation: str) -> Sequence[Sighting]:
+        """Every machine with the installation's tag. Raises unless the list is whole."""
+
+    async def delete(self, order: Order, provider_id: str) -> None:
+        """Asks for the machine's end. Only a later `find` can say that it came."""
+
+
+# By project, then by type.
+Adapters = Mapping[str, Mapping[str, Adapter]]

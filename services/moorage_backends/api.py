@@ -1,0 +1,115 @@
+"""The handlers of BackendService."""
+
+from collections.abc import AsyncIterator
+from dataclasses import replace
+
+import grpc
+import sqlalchemy as sa
+
+from moorage.v1 import backends_pb2 as api
+from moorage_backends.machine_steps import recent_refusals, record_termination, searching
+from moorage_backends.offers import rank
+from moorage_backends.providers import Providers
+from moorage_backends.tables import MACHINE_NEWS, Machine, Stage, attempts, machines, strays
+from moorage_backends.views import read_machine
+from moorage_kit.clock import timestamp
+from moorage_kit.database import Tx
+from moorage_kit.errors import UserError, require_id
+from moorage_kit.paging import slice_page
+from moorage_kit.service import Surroundings
+
+
+class BackendApi:
+    def __init__(self, world: Surroundings, providers: Providers) -> None:
+        self._world = world
+        self._db = world.db
+        self._providers = providers
+
+    async def list_offers(self, request: api.ListOffersRequest) -> api.ListOffersResponse:
+        catalog = await self._providers.catalog(request.project, request.requirements)
+        now = self._world.clock.now()
+        refusals = await self._db.read(lambda tx: recent_refusals(tx, request.project, now))
+        offers, token = slice_page(request, rank(catalog.in_stock, request.requirements, refusals))
+        holders = {key for offer in catalog.sold_out for key in offer.held_by_machine_ids}
+        return api.ListOffersResponse(
+            offers=offers,
+            next_page_token=token,
+            total_size=len(catalog.in_stock),
+            why_none=catalog.why_none,
+            backend_errors=catalog.error_sentences,
+            held_by_machine_ids=() if catalog.in_stock else sorted(holders),
+        )
+
+    async def create_machine(self, request: api.CreateMachineRequest) -> api.CreateMachineResponse:
+        require_id("machine_id", request.machine_id)
+        now = self._world.clock.now()
+        wish = Machine(
+            id=request.machine_id,
+            project=request.project,
+            created_at=now,
+            requirements=request.requirements,
+            search_until=now + self._world.timeouts.search_s,
+        )
+
+        def create(tx: Tx) -> api.Machine:
+            machines.insert(tx, searching(wish, "looking for an offer", now))
+            return read_machine(tx, wish.id)
+
+        return api.CreateMachineResponse(machine=await self._db.write(create))
+
+    async def get_machine(self, request: api.GetMachineRequest) -> api.GetMachineResponse:
+        def cast_doubt(tx: Tx) -> None:
+            mine = attempts.c.machine_id == request.machine_id
+            for attempt in attempts.where(tx, mine, attempts.c.stage == Stage.RUNNING):
+                if not attempt.in_doubt:
+                    attempts.update(tx, replace(attempt, in_doubt=True))
+
+        if request.recheck:
+            await self._db.write(cast_doubt)
+        machine = await self._db.read(lambda tx: read_machine(tx, request.machine_id))
+        return api.GetMachineResponse(machine=machine)
+
+    async def terminate_machine(
+        self, request: api.TerminateMachineRequest
+    ) -> api.TerminateMachineResponse:
+        require_id("machine_id", request.machine_id)
+
+        def terminate(tx: Tx) -> api.Machine:
+            record_termination(tx, request.machine_id, self._world.clock.now())
+            return read_machine(tx, request.machine_id)
+
+        machine = await self._db.write(terminate)
+        if machine.status != api.MACHINE_STATUS_TERMINATED:
+            detail = machine.waiting_for.message or "the provider has not been asked yet"
+            raise UserError(
+                grpc.StatusCode.UNAVAILABLE,
+                "DELETION_UNCONFIRMED",
+                f"The machine may still be billed: {detail}. Moorage goes on trying.",
+                {"machine_id": machine.id, "provider_id": machine.provider_id},
+            )
+        return api.TerminateMachineResponse()
+
+    async def list_stray_machines(
+        self, request: api.ListStrayMachinesRequest
+    ) -> api.ListStrayMachinesResponse:
+        query = sa.select(strays).filter_by(project=request.project).order_by(*strays.primary_key)
+        found = await self._db.read(lambda tx: list(tx.execute(query)))
+        page, token = slice_page(request, found)
+        return api.ListStrayMachinesResponse(
+            machines=[
+                api.StrayMachine(
+                    backend=stray.backend,
+                    provider_id=stray.provider_id,
+                    name=stray.name,
+                    seen_time=timestamp(stray.seen_at),
+                )
+                for stray in page
+            ],
+            next_page_token=token,
+        )
+
+    async def watch_machines(
+        self, request: api.WatchMachinesRequest
+    ) -> AsyncIterator[api.WatchMachinesResponse]:
+        async for keys in self._db.hints.batches(MACHINE_NEWS):
+            yield api.WatchMachinesResponse(machine_ids=keys)

@@ -1,0 +1,133 @@
+"""What a provider's answer means for an attempt. Only a teardown's read can end a machine."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moorage.v1.resources_pb2 import Offer
+from moorage_backends.adapter import Fault, MachineState, ProviderError, Scope, Sighting
+from moorage_backends.tables import Attempt, Stage
+from moorage_kit.timeouts import Timeouts
+from moorage_kit.waits import expired, waiting
+from moorage_kit.wording import spoken_duration
+
+_BOOT = "boot"
+
+
+def settled(attempt: Attempt, now: float) -> Attempt:
+    return replace(attempt, stage=Stage.SETTLED, wait=None, finished_at=now)
+
+
+def deleting(attempt: Attempt, message: str, now: float) -> Attempt:
+    """There is no deadline: giving up would not stop the bill."""
+    wait = waiting(attempt.wait, "deletion", message, now, None)
+    return replace(attempt, stage=Stage.DELETING, wait=wait)
+
+
+def unwanted(attempt: Attempt, now: float) -> Attempt:
+    return deleting(attempt, f"deleting the machine at {attempt.offer.backend}", now)
+
+
+def after_create(attempt: Attempt, provider_id: str, timeouts: Timeouts, now: float) -> Attempt:
+    return _booting(replace(attempt, provider_id=provider_id), "", timeouts, now)
+
+
+def after_refusal(attempt: Attempt, error: ProviderError, now: float) -> Attempt:
+    failed = replace(
+        _failed(attempt, error.fault, str(error), now),
+        scope=error.scope
+        if error.fault not in (Fault.RATE_LIMIT, Fault.CREDENTIALS)
+        else Scope.NONE,
+        provider_id=error.left_id,
+        retry_after_s=error.retry_after_s,
+    )
+    return failed if error.left_id else settled(failed, now)
+
+
+def after_read(
+    attempt: Attempt,
+    seen: Sequence[Sighting] | ProviderError,
+    timeouts: Timeouts,
+    asked_at: float,
+) -> Attempt:
+    """For an attempt that is still wanted: its create went unanswered, or it boots, or it runs."""
+    backend = attempt.offer.backend
+    if not isinstance(seen, ProviderError) and seen:
+        return _after_sighting(attempt, seen, timeouts, asked_at)
+    if attempt.stage is Stage.SENT:
+        # The search goes on, and the teardown watches for a machine that appears late.
+        failure = attempt.failure or "the server stopped during the create call"
+        return _failed(attempt, Fault.NO_ANSWER, failure, asked_at)
+    if isinstance(seen, ProviderError):
+        if attempt.stage is Stage.RUNNING:
+            return attempt
+        return _booting(attempt, f" ({backend} does not answer: {seen})", timeouts, asked_at)
+    if _absence_counts(attempt, timeouts, asked_at):
+        return _failed(attempt, Fault.BOOT, f"{backend} says that the machine is gone", asked_at)
+    return _booting(attempt, f" ({backend} does not list it yet)", timeouts, asked_at)
+
+
+def after_teardown_read(
+    attempt: Attempt,
+    seen: Sequence[Sighting] | ProviderError,
+    timeouts: Timeouts,
+    asked_at: float,
+) -> Attempt:
+    backend = attempt.offer.backend
+    if isinstance(seen, ProviderError):
+        return deleting(attempt, f"cannot confirm the deletion with {backend}: {seen}", asked_at)
+    if seen:
+        alive = replace(attempt, ever_seen=True, provider_id=seen[0].provider_id)
+        return deleting(alive, f"{backend} still lists the machine as {seen[0].state}", asked_at)
+    if _absence_counts(attempt, timeouts, asked_at):
+        return settled(attempt, asked_at)
+    window = spoken_duration(timeouts.settle_s)
+    message = (
+        f"{backend} does not list the machine, which proves nothing until {window} after its create"
+    )
+    return deleting(attempt, message, asked_at)
+
+
+def _absence_counts(attempt: Attempt, timeouts: Timeouts, asked_at: float) -> bool:
+    assert attempt.sent_at is not None
+    return attempt.ever_seen or asked_at >= attempt.sent_at + timeouts.settle_s
+
+
+def _after_sighting(
+    attempt: Attempt, seen: Sequence[Sighting], timeouts: Timeouts, now: float
+) -> Attempt:
+    machine = next((each for each in seen if each.provider_id == attempt.provider_id), seen[0])
+    attempt = replace(attempt, provider_id=machine.provider_id, ever_seen=True, failure="")
+    if machine.state in (MachineState.STOPPED, MachineState.DELETING):
+        failure = f"{attempt.offer.backend} says that the machine is {machine.state}"
+        return _failed(attempt, Fault.BOOT, failure, now)
+    if attempt.stage is Stage.RUNNING:
+        return replace(attempt, in_doubt=False)
+    if machine.state is MachineState.BOOTING or machine.endpoint is None:
+        return _booting(attempt, "", timeouts, now)
+    offer = Offer()
+    offer.CopyFrom(attempt.offer)
+    if machine.hardware is not None:
+        offer.hardware.CopyFrom(machine.hardware)
+    return replace(
+        attempt,
+        stage=Stage.RUNNING,
+        ever_up=True,
+        wait=None,
+        offer=offer,
+        address=machine.address,
+        endpoint=machine.endpoint,
+    )
+
+
+def _booting(attempt: Attempt, note: str, timeouts: Timeouts, now: float) -> Attempt:
+    if expired(attempt.wait, _BOOT, now):
+        failure = f"the machine was not up after {spoken_duration(timeouts.boot_s)}{note}"
+        return _failed(attempt, Fault.BOOT, failure, now)
+    message = f"{attempt.offer.backend} is starting the machine{note}"
+    wait = waiting(attempt.wait, _BOOT, message, now, timeouts.boot_s)
+    return replace(attempt, stage=Stage.BOOTING, wait=wait)
+
+
+def _failed(attempt: Attempt, fault: Fault, failure: str, now: float) -> Attempt:
+    scope = Scope.NONE if attempt.ever_up else Scope.OFFER
+    return replace(unwanted(attempt, now), fault=fault, scope=scope, failure=failure, failed_at=now)

@@ -1,0 +1,106 @@
+"""Carries one create call from its record to the provider's word that nothing of it is left."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from moorage_backends import attempt_rules as rules
+from moorage_backends.adapter import Fault, MachineState, ProviderError, Sighting
+from moorage_backends.providers import Providers
+from moorage_backends.tables import Attempt, Stage, machines
+from moorage_kit.clock import backoff_s
+from moorage_kit.reconciler import Driver, Lease
+from moorage_kit.service import Surroundings
+
+_MAX_BOOT_POLL_S = 5
+
+
+class AttemptDriver(Driver[Attempt]):
+    def __init__(self, world: Surroundings, providers: Providers, lease: Lease[Attempt]) -> None:
+        self._world = world
+        self._providers = providers
+        self._lease = lease
+        self._rounds = 0
+
+    async def step(self, row: Attempt) -> float | None:
+        if row.stage is Stage.DELETING:
+            return await self._tear_down(row)
+        machine = await self._world.db.read(lambda tx: machines.require(tx, row.machine_id))
+        if machine.cause is not None:
+            end = rules.settled if row.stage is Stage.PLANNED else rules.unwanted
+            await self._commit(end(row, self._now()))
+        elif row.stage is Stage.PLANNED:
+            await self._send(row)
+        elif row.stage is not Stage.RUNNING or row.in_doubt:
+            return await self._observe(row)
+        return None
+
+    async def _send(self, row: Attempt) -> None:
+        try:
+            account = await self._providers.account(row.project, row.offer.backend)
+        except ProviderError as error:
+            await self._commit(rules.after_refusal(row, error, self._now()))
+            return
+        # From this commit on the attempt counts as sent, so no restart can send it twice.
+        await self._lease.commit(
+            replace(row, stage=Stage.SENT, account=account, sent_at=self._now())
+        )
+        sent = self._lease.row
+        try:
+            provider_id = await self._providers.create(sent)
+            outcome = rules.after_create(sent, provider_id, self._world.timeouts, self._now())
+        except ProviderError as error:
+            if error.fault is Fault.NO_ANSWER:
+                outcome = replace(sent, failure=str(error))
+            else:
+                outcome = rules.after_refusal(sent, error, self._now())
+        await self._commit(outcome)
+
+    async def _observe(self, row: Attempt) -> float | None:
+        asked_at = self._now()
+        outcome = rules.after_read(row, await self._read(row), self._world.timeouts, asked_at)
+        await self._commit(outcome)
+        if outcome.stage is Stage.BOOTING:
+            return self._next_round(min(_MAX_BOOT_POLL_S, self._world.timeouts.max_backoff_s))
+        return (
+            self._next_round(self._world.timeouts.max_backoff_s)
+            if outcome == row and row.in_doubt
+            else None
+        )
+
+    async def _tear_down(self, row: Attempt) -> float | None:
+        asked_at = self._now()  # A slow answer is only as fresh as its question.
+        seen = await self._read(row)
+        outcome = rules.after_teardown_read(row, seen, self._world.timeouts, asked_at)
+        if outcome.ever_seen and not row.ever_seen:
+            # Recorded first: after a crash, the "not found" that the delete brings must count.
+            await self._commit(outcome)
+            outcome = self._lease.row
+        try:
+            for machine in () if isinstance(seen, ProviderError) else seen:
+                if machine.state is not MachineState.DELETING:
+                    await self._providers.delete(row, machine.provider_id)
+        except ProviderError as error:
+            message = f"{row.offer.backend} fails to delete the machine: {error}"
+            outcome = rules.deleting(outcome, message, asked_at)
+        await self._commit(outcome)
+        return self._next_round(self._world.timeouts.max_backoff_s)
+
+    async def _read(self, row: Attempt) -> Sequence[Sighting] | ProviderError:
+        try:
+            return await self._providers.find(row)
+        except ProviderError as error:
+            return error
+
+    async def _commit(self, outcome: Attempt) -> None:
+        if outcome.stage is self._lease.row.stage:
+            await self._lease.commit(outcome)
+        else:
+            self._rounds = 0
+            await self._lease.commit(outcome, lambda tx: machines.wake(tx, outcome.machine_id))
+
+    def _next_round(self, cap_s: float) -> float:
+        self._rounds += 1
+        return self._now() + backoff_s(self._rounds, cap_s)
+
+    def _now(self) -> float:
+        return self._world.clock.now()

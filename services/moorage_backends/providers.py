@@ -1,0 +1,91 @@
+"""The one way to the adapters: every call is bounded in time and fails only with ProviderError."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from typing import TypeVar
+
+import structlog
+
+from moorage.v1.resources_pb2 import Offer, Requirements
+from moorage_backends.adapter import Adapter, Adapters, Fault, Order, ProviderError, Sighting
+from moorage_backends.offers import Catalog, sift
+from moorage_backends.tables import Attempt
+
+T = TypeVar("T")
+
+_log = structlog.get_logger()
+
+_CALL_LIMIT_S = 120
+_OFFERS_LIMIT_S = 30
+
+
+class Providers:
+    def __init__(self, adapters: Adapters, installation: str) -> None:
+        self._adapters = adapters
+        self._installation = installation
+
+    def has(self, project: str, backend: str) -> bool:
+        return backend in self._adapters.get(project, {})
+
+    async def catalog(self, project: str, requirements: Requirements) -> Catalog:
+        """Asks all of a project's backends side by side."""
+        offers: dict[str, Sequence[Offer]] = {}
+        errors: dict[str, ProviderError] = {}
+
+        async def ask(adapter: Adapter) -> None:
+            try:
+                listing = adapter.list_offers(requirements)
+                offers[adapter.type] = await _bounded(listing, _OFFERS_LIMIT_S)
+            except ProviderError as error:
+                errors[adapter.type] = error
+
+        configured = self._adapters.get(project, {})
+        filters = (requirements.fleet_filter.backends, requirements.job_filter.backends)
+        allowed = [name for name in configured if all(name in f for f in filters if f)]
+        await asyncio.gather(*(ask(configured[name]) for name in allowed))
+        listed = [offer for name in allowed for offer in offers.get(name, ())]
+        return sift(listed, requirements, errors, configured=list(configured), asked=allowed)
+
+    async def account(self, project: str, backend: str) -> str:
+        return await _bounded(self._adapter(project, backend).account())
+
+    async def create(self, attempt: Attempt) -> str:
+        adapter = self._adapter(attempt.project, attempt.offer.backend)
+        return await _bounded(adapter.create(self._order(attempt)))
+
+    async def find(self, attempt: Attempt) -> Sequence[Sighting]:
+        adapter = self._adapter(attempt.project, attempt.offer.backend)
+        if await _bounded(adapter.account()) != attempt.account:
+            raise ProviderError(
+                Fault.CREDENTIALS, "the credentials are not those of the account that made it"
+            )
+        return await _bounded(adapter.find(self._order(attempt), attempt.provider_id))
+
+    async def delete(self, attempt: Attempt, provider_id: str) -> None:
+        adapter = self._adapter(attempt.project, attempt.offer.backend)
+        await _bounded(adapter.delete(self._order(attempt), provider_id))
+
+    async def list_machines(self, project: str, backend: str) -> Sequence[Sighting]:
+        return await _bounded(self._adapter(project, backend).list_machines(self._installation))
+
+    def _adapter(self, project: str, backend: str) -> Adapter:
+        if not self.has(project, backend):
+            raise ProviderError(Fault.CREDENTIALS, "the backend is no longer in server.yml")
+        return self._adapters[project][backend]
+
+    def _order(self, attempt: Attempt) -> Order:
+        return Order(attempt.id, self._installation, attempt.machine_id, attempt.offer)
+
+
+async def _bounded(call: Awaitable[T], limit_s: float = _CALL_LIMIT_S) -> T:
+    try:
+        async with asyncio.timeout(limit_s):
+            return await call
+    except ProviderError:
+        raise
+    except TimeoutError:
+        raise ProviderError(Fault.NO_ANSWER, "the call timed out") from None
+    except Exception as error:
+        # What the adapter did not foresee may have happened before or after the provider acted.
+        _log.exception("adapter failed")
+        raise ProviderError(Fault.NO_ANSWER, f"{type(error).__name__}: {error}") from error

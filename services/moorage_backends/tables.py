@@ -1,0 +1,124 @@
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+import sqlalchemy as sa
+
+from moorage.v1.common_pb2 import Cause
+from moorage.v1.resources_pb2 import Endpoint, Offer, Requirements
+from moorage_backends.adapter import Fault, Scope
+from moorage_kit.replicas import replicas_table
+from moorage_kit.rows import Proto, Row, Rows, enum_text, reconciled_table
+
+MACHINE_NEWS = "machine"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine(Row):
+    """One wish for a machine. It is finished once it has a cause and every attempt is settled."""
+
+    requirements: Requirements
+    search_until: float
+    attempt_id: str | None = None
+    cause: Cause | None = None
+
+
+class Stage(StrEnum):
+    PLANNED = auto()
+    SENT = auto()
+    BOOTING = auto()
+    RUNNING = auto()
+    DELETING = auto()
+    SETTLED = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt(Row):
+    """One create call. Its id is the name that the provider is given."""
+
+    machine_id: str
+    offer: Offer
+    stage: Stage = Stage.PLANNED
+    account: str | None = None
+    sent_at: float | None = None
+    provider_id: str | None = None
+    address: str = ""
+    endpoint: Endpoint | None = None
+    # A read has shown the machine, so a later "not found" is not the provider's lag.
+    ever_seen: bool = False
+    # The machine has been handed out, so its death is a loss and no longer a refusal.
+    ever_up: bool = False
+    # Something suggests that the running machine is not: ask the provider.
+    in_doubt: bool = False
+    fault: Fault | None = None
+    scope: Scope = Scope.NONE
+    failure: str = ""
+    failed_at: float | None = None
+    retry_after_s: float = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep(Row):
+    """The standing comparison of one project's backend with the ledger."""
+
+    backend: str
+
+
+metadata = sa.MetaData()
+replicas_table(metadata)
+
+machines = Rows(
+    reconciled_table(
+        "machines",
+        metadata,
+        sa.Column("requirements", Proto(Requirements), nullable=False),
+        sa.Column("search_until", sa.Double, nullable=False),
+        sa.Column("attempt_id", sa.Text),
+        sa.Column("cause", Proto(Cause)),
+    ),
+    Machine,
+    news=lambda tx, machine: tx.announce(MACHINE_NEWS, machine.id),
+)
+
+attempts = Rows(
+    reconciled_table(
+        "attempts",
+        metadata,
+        sa.Column("machine_id", sa.Text, sa.ForeignKey("machines.id"), nullable=False),
+        sa.Column("offer", Proto(Offer), nullable=False),
+        sa.Column("stage", enum_text(Stage), nullable=False),
+        sa.Column("account", sa.Text),
+        sa.Column("sent_at", sa.Double),
+        sa.Column("provider_id", sa.Text),
+        sa.Column("address", sa.Text, nullable=False),
+        sa.Column("endpoint", Proto(Endpoint)),
+        sa.Column("ever_seen", sa.Boolean, nullable=False),
+        sa.Column("ever_up", sa.Boolean, nullable=False),
+        sa.Column("in_doubt", sa.Boolean, nullable=False),
+        sa.Column("fault", enum_text(Fault)),
+        sa.Column("scope", enum_text(Scope), nullable=False),
+        sa.Column("failure", sa.Text, nullable=False),
+        sa.Column("failed_at", sa.Double),
+        sa.Column("retry_after_s", sa.Double, nullable=False),
+        sa.Index("attempts_by_machine", "machine_id"),
+        sa.Index("attempts_by_failure", "failed_at"),
+    ),
+    Attempt,
+    news=lambda tx, attempt: tx.announce(MACHINE_NEWS, attempt.machine_id),
+)
+
+sweeps = Rows(
+    reconciled_table("sweeps", metadata, sa.Column("backend", sa.Text, nullable=False)), Sweep
+)
+
+strays = sa.Table(
+    "strays",
+    metadata,
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("backend", sa.Text, primary_key=True),
+    sa.Column("provider_id", sa.Text, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("seen_at", sa.Double, nullable=False),
+)
+
+# One row: the id that tags this installation's machines.
+installation = sa.Table("installation", metadata, sa.Column("id", sa.Text, primary_key=True))
