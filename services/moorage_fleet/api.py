@@ -1,0 +1,183 @@
+"""The handlers of FleetService."""
+
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING
+
+import sqlalchemy as sa
+
+from moorage import config
+from moorage.config.rules import check_fleet_spec
+from moorage.v1 import fleet_pb2 as api
+from moorage.v1.spec_pb2 import FleetSpec
+from moorage_fleet import editing
+from moorage_fleet.ledger import Ledger, release_holder
+from moorage_fleet.listings import fetch_listings
+from moorage_fleet.planning import Demand, wanted_listings
+from moorage_fleet.prospects import prospects
+from moorage_fleet.reserving import open_reservation
+from moorage_fleet.sizing import fleet_listing
+from moorage_fleet.snapshot import read_snapshot
+from moorage_fleet.tables import FLEET_NEWS, RESERVATION_NEWS, Holder, applies, fleets
+from moorage_fleet.views import find_fleet, fleet_view, reservation_view
+from moorage_kit.configurations import read_configuration
+from moorage_kit.database import Tx
+from moorage_kit.errors import (
+    invalid_configuration,
+    invalid_request,
+    require_id,
+    require_request_id,
+)
+from moorage_kit.events import list_events
+from moorage_kit.paging import newest_first
+from moorage_kit.service import Surroundings
+
+if TYPE_CHECKING:
+    from moorage.v1.backends_pb2_grpc import BackendServiceAsyncStub
+
+_SHOWN_BY_DEFAULT = 3
+_MAX_HOLDERS = 1024
+
+
+class FleetApi:
+    def __init__(self, world: Surroundings, backends: "BackendServiceAsyncStub") -> None:
+        self._world = world
+        self._db = world.db
+        self._backends = backends
+
+    def _ledger(self, tx: Tx, project: str) -> Ledger:
+        return Ledger(tx, project, self._world.clock.now(), self._world.random)
+
+    async def plan_fleet(self, request: api.PlanFleetRequest) -> api.PlanFleetResponse:
+        wanted = editing.draft(request.project, await _spec_in(request))
+        listing = await fleet_listing(
+            self._backends, wanted, request.max_offers or _SHOWN_BY_DEFAULT
+        )
+        response = api.PlanFleetResponse(
+            spec=wanted.spec,
+            offers=listing.offers,
+            total_offers=listing.total_size,
+            why_none=listing.why_none,
+            backend_errors=listing.backend_errors,
+        )
+
+        def compare(tx: Tx) -> None:
+            if existing := editing.named(read_snapshot(tx, request.project), wanted.name):
+                response.existing.CopyFrom(fleet_view(tx, existing))
+                response.replaces_instances = editing.replaces_instances(existing, wanted)
+
+        await self._db.read(compare)
+        return response
+
+    async def apply_fleet(self, request: api.ApplyFleetRequest) -> api.ApplyFleetResponse:
+        require_request_id(request.request_id)
+        wanted = editing.draft(request.project, await _spec_in(request))
+        listing = await fleet_listing(self._backends, wanted)
+        this_request = {"project": request.project, "request_id": request.request_id}
+
+        def apply(tx: Tx) -> api.Fleet:
+            ledger = self._ledger(tx, request.project)
+            if earlier := tx.execute(sa.select(applies).filter_by(**this_request)).first():
+                return fleet_view(tx, fleets.require(tx, earlier.fleet_id))
+            fleet = editing.apply_fleet(ledger, wanted, listing)
+            if request.request_id:
+                tx.execute(sa.insert(applies), this_request | {"fleet_id": fleet.id})
+            return fleet_view(tx, fleet)
+
+        return api.ApplyFleetResponse(fleet=await self._db.write(apply))
+
+    async def get_fleet(self, request: api.GetFleetRequest) -> api.GetFleetResponse:
+        def get(tx: Tx) -> api.Fleet:
+            fleet = find_fleet(tx, request.project, request.fleet)
+            return fleet_view(tx, fleet, include_ended=request.include_ended)
+
+        return api.GetFleetResponse(fleet=await self._db.read(get))
+
+    async def watch_fleet(
+        self, request: api.WatchFleetRequest
+    ) -> AsyncIterator[api.WatchFleetResponse]:
+        key = (await self._db.read(lambda tx: find_fleet(tx, request.project, request.fleet))).id
+        async for fleet in self._db.changes(
+            FLEET_NEWS, key, lambda tx: fleet_view(tx, fleets.require(tx, key))
+        ):
+            yield api.WatchFleetResponse(fleet=fleet)
+            if fleet.status == api.FLEET_STATUS_TERMINATED:
+                return
+
+    async def list_fleets(self, request: api.ListFleetsRequest) -> api.ListFleetsResponse:
+        def page(tx: Tx) -> api.ListFleetsResponse:
+            which = sa.true() if request.include_ended else fleets.unfinished
+            found, token = newest_first(
+                tx, fleets, request, fleets.c.project == request.project, which
+            )
+            views = [fleet_view(tx, fleet, include_ended=request.include_ended) for fleet in found]
+            return api.ListFleetsResponse(fleets=views, next_page_token=token)
+
+        return await self._db.read(page)
+
+    async def delete_fleet(self, request: api.DeleteFleetRequest) -> api.DeleteFleetResponse:
+        def delete(tx: Tx) -> api.Fleet:
+            ledger = self._ledger(tx, request.project)
+            fleet = find_fleet(tx, request.project, request.fleet)
+            editing.delete_fleet(ledger, fleet, request.instance_numbers)
+            return fleet_view(tx, fleets.require(tx, fleet.id))
+
+        return api.DeleteFleetResponse(fleet=await self._db.write(delete))
+
+    async def list_fleet_events(
+        self, request: api.ListFleetEventsRequest
+    ) -> api.ListFleetEventsResponse:
+        found, token = await self._db.read(lambda tx: list_events(tx, request))
+        return api.ListFleetEventsResponse(events=found, next_page_token=token)
+
+    async def plan_blocks(self, request: api.PlanBlocksRequest) -> api.PlanBlocksResponse:
+        most = request.max_choices or _SHOWN_BY_DEFAULT
+        demand = Demand([Holder("", None, 0, "", request.resources)], request.placement)
+        snapshot = await self._db.read(lambda tx: read_snapshot(tx, request.project))
+        wanted = wanted_listings(snapshot.allowed_fleets(request.placement), demand)
+        listings = await fetch_listings(self._backends, request.project, wanted, most)
+        found = prospects(snapshot, demand, listings, most, self._world.clock.now())
+        return api.PlanBlocksResponse(prospects=found)
+
+    async def reserve_blocks(self, request: api.ReserveBlocksRequest) -> api.ReserveBlocksResponse:
+        require_id("reservation_id", request.reservation_id)
+        if not 1 <= len(request.holders) <= _MAX_HOLDERS:
+            raise invalid_request(f"A reservation has 1 to {_MAX_HOLDERS} holders.")
+        for holder in request.holders:
+            require_id("holders.id", holder.id)
+        request.run.type = "run"
+
+        def reserve(tx: Tx) -> api.Reservation:
+            open_reservation(self._ledger(tx, request.project), request)
+            return reservation_view(tx, request.reservation_id)
+
+        return api.ReserveBlocksResponse(reservation=await self._db.write(reserve))
+
+    async def get_reservation(
+        self, request: api.GetReservationRequest
+    ) -> api.GetReservationResponse:
+        reservation = await self._db.read(lambda tx: reservation_view(tx, request.reservation_id))
+        return api.GetReservationResponse(reservation=reservation)
+
+    async def release_block(self, request: api.ReleaseBlockRequest) -> api.ReleaseBlockResponse:
+        require_id("holder_id", request.holder_id)
+        clock, random = self._world.clock, self._world.random
+        freed = await self._db.write(
+            lambda tx: release_holder(tx, request.holder_id, clock.now(), random)
+        )
+        return api.ReleaseBlockResponse(freed_blocks=freed)
+
+    async def watch_reservations(
+        self, request: api.WatchReservationsRequest
+    ) -> AsyncIterator[api.WatchReservationsResponse]:
+        async for keys in self._db.hints.batches(RESERVATION_NEWS):
+            yield api.WatchReservationsResponse(reservation_ids=keys)
+
+
+async def _spec_in(request: api.PlanFleetRequest | api.ApplyFleetRequest) -> FleetSpec:
+    if request.HasField("spec"):
+        if problems := check_fleet_spec(request.spec):
+            raise invalid_configuration(problems)
+        return request.spec
+    if not request.HasField("configuration"):
+        raise invalid_request("Give either `spec` or `configuration`.")
+    return await read_configuration(request.configuration, config.to_fleet_spec)

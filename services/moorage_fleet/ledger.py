@@ -1,0 +1,221 @@
+"""The block ledger, and the writes that add and end instances.
+
+Each transaction here holds its project's lock. One lock, not one per fleet, because a plan weighs
+all of a project's fleets and may end an instance of one to make room in another.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from random import Random
+
+import sqlalchemy as sa
+
+from moorage.v1 import common_pb2
+from moorage.v1.common_pb2 import Cause, Target
+from moorage.v1.resources_pb2 import Requirements, Resources
+from moorage_fleet.planning import Berth, blocks_to_take, new_berth
+from moorage_fleet.tables import (
+    FLEET_NEWS,
+    RESERVATION_NEWS,
+    Fleet,
+    Holder,
+    Instance,
+    Reservation,
+    blocks,
+    fleets,
+    holders,
+    instances,
+    reservations,
+)
+from moorage_kit import events
+from moorage_kit.database import Stale, Tx
+from moorage_kit.hardware import filter_miss
+from moorage_kit.names import new_id
+from moorage_kit.timeouts import limit_s
+from moorage_kit.waits import caused, reason_name, waiting
+from moorage_kit.wording import counted
+
+_FLEET_IDLE_S = 3 * 86400
+_RUN_IDLE_S = 5 * 60
+
+
+@dataclass(frozen=True)
+class Ledger:
+    tx: Tx
+    project: str
+    now: float
+    random: Random
+
+    def __post_init__(self) -> None:
+        self.tx.lock(self.project)
+
+    def record(self, message: str, *targets: Target) -> None:
+        events.record(self.tx, self.project, self.now, message, *targets)
+
+    def add_fleet(self, fleet: Fleet) -> Fleet:
+        added = fleets.insert(self.tx, replace(fleet, id=new_id(self.random), created_at=self.now))
+        assert added is not None
+        self.record(f"Fleet {added.name} created", added.target)
+        return added
+
+    def add_instance(self, fleet: Fleet, berth: Berth, made_for: Reservation | None) -> Instance:
+        assert isinstance(berth.source, Requirements)
+        in_fleet = (instances.unfinished, instances.c.fleet_id == fleet.id)
+        numbers = set(self.tx.execute(sa.select(instances.c.number).where(*in_fleet)).scalars())
+        added = instances.insert(
+            self.tx,
+            Instance(
+                id=new_id(self.random),
+                project=self.project,
+                created_at=self.now,
+                wait=waiting(None, "search", "looking for an offer", self.now, None),
+                fleet_id=fleet.id,
+                fleet_name=fleet.name,
+                number=next(number for number in count() if number not in numbers),
+                requirements=berth.source,
+                offer=berth.offer,
+                total_blocks=berth.total_blocks,
+                idle_limit_s=idle_limit_s(fleet, made_for),
+                made_for=made_for.id if made_for else None,
+            ),
+        )
+        assert added is not None
+        purpose = f" for run {made_for.run.name}" if made_for else ""
+        self.record(f"Instance {added.name} added{purpose}", *added.targets)
+        return added
+
+    def retire(self, instance: Instance, cause: Cause) -> None:
+        """Starts an instance's end. Its blocks stay held until their holders let go."""
+        wait = waiting(None, "deletion", "deleting the machine", self.now, None)
+        instances.update(self.tx, replace(instance, cause=cause, wait=wait))
+        fleets.wake(self.tx, instance.fleet_id)
+        message = f"Instance {instance.name} is terminating ({reason_name(cause)}): {cause.message}"
+        self.record(message, *instance.targets)
+
+    def give_way(self, instance: Instance, to: str) -> None:
+        if instance.cause is None:
+            message = f"It was idle, and made room for {to}."
+            self.retire(instance, caused(common_pb2.REASON_IDLE_TIMEOUT, message, self.now))
+
+    def close(self, instance: Instance) -> None:
+        """Ends an instance. Only the word of backends that its machine is gone leads here."""
+        instances.update(self.tx, replace(instance, finished_at=self.now, wait=None, trouble=None))
+        self.record(f"Instance {instance.name} terminated: its machine is gone", *instance.targets)
+        for rows in (fleets, reservations):
+            waiting_here = sa.select(rows.c.id).where(
+                rows.unfinished, rows.c.project == self.project
+            )
+            for key in self.tx.execute(waiting_here).scalars():
+                rows.wake(self.tx, key)
+
+    def take(self, holder: Holder, run: Target, instance: Instance, indexes: Sequence[int]) -> None:
+        self._write_blocks(holder, instance, indexes)
+        self._amend(holder, instance_id=instance.id)
+        self._record_blocks("took", len(indexes), holder, run, instance)
+
+    def free(self, holder: Holder, run: Target) -> int:
+        """Frees a holder's blocks, and returns how many they were."""
+        freed = self.tx.execute(sa.delete(blocks).filter_by(holder_id=holder.id)).rowcount
+        if freed:
+            assert holder.instance_id is not None
+            instance = instances.require(self.tx, holder.instance_id)
+            if self._record_blocks("released", freed, holder, run, instance) == 0:
+                instances.update(self.tx, replace(instance, idle_since=self.now))
+        return freed
+
+    def unseat(self, holder: Holder, run: Target) -> None:
+        """Takes back the blocks of a holder whose job has not been allowed to start."""
+        self.free(holder, run)
+        self._amend(holder, instance_id=None)
+
+    def release(self, holder: Holder, reservation: Reservation) -> int:
+        self._amend(holder, released=True)
+        self.tx.announce(RESERVATION_NEWS, reservation.id)
+        if reservation.finished_at is None:
+            reservations.wake(self.tx, reservation.id)
+        return self.free(holder, reservation.run)
+
+    def lay_out(self, instance: Instance) -> None:
+        """Stores an instance whose machine is not the one that its blocks were planned for.
+
+        The holder that it was made for goes first, and fits. Those that do not are placed anew.
+        """
+        berth = new_berth(instance.requirements, instance.offer)
+        seated = holders_on(self.tx, instance)
+        instance = instances.update(self.tx, replace(instance, total_blocks=berth.total_blocks))
+        first = instance.requirements.job_resources
+        seated.sort(
+            key=lambda each: (each.reservation_id != instance.made_for, each.resources != first)
+        )
+        moved = []
+        for holder in seated:
+            assert holder.reservation_id is not None
+            reservation = reservations.require(self.tx, holder.reservation_id)
+            allowed = filter_miss(reservation.placement.filter, instance.offer) is None
+            if allowed and (taken := blocks_to_take(berth, holder.resources)):
+                moved.append((holder, berth.free[:taken]))
+                del berth.free[:taken]
+            else:
+                self._amend(holder, instance_id=None)
+                message = f"Job {holder.name} does not fit the machine that {instance.name} got"
+                self.record(message, *instance.targets, reservation.run)
+        self.tx.execute(sa.delete(blocks).filter_by(instance_id=instance.id))
+        for holder, indexes in moved:
+            self._write_blocks(holder, instance, indexes)
+
+    def _write_blocks(self, holder: Holder, instance: Instance, indexes: Sequence[int]) -> None:
+        held = {"instance_id": instance.id, "holder_id": holder.id}
+        self.tx.execute(sa.insert(blocks), [held | {"block_index": index} for index in indexes])
+
+    def _amend(self, holder: Holder, **values: object) -> None:
+        self.tx.execute(sa.update(holders).filter_by(id=holder.id).values(**values))
+
+    def _record_blocks(
+        self, verb: str, moved: int, holder: Holder, run: Target, instance: Instance
+    ) -> int:
+        counting = sa.select(sa.func.count()).select_from(blocks).filter_by(instance_id=instance.id)
+        busy: int = self.tx.execute(counting).scalar_one()
+        self.record(
+            f"Job {holder.name} {verb} {counted(moved, 'block')} of instance {instance.name}: "
+            f"{busy}/{instance.total_blocks} blocks busy",
+            *instance.targets,
+            Target(type="job", id=holder.id, name=holder.name),
+            run,
+        )
+        self.tx.announce(FLEET_NEWS, instance.fleet_id)
+        return busy
+
+
+def release_holder(tx: Tx, holder_id: str, now: float, random: Random) -> int:
+    """Frees all that a holder has. An unknown one gets a tombstone, to refuse a late reserve."""
+    known = holders_where(tx, holders.c.id == holder_id)
+    if not known:
+        tombstone = Holder(holder_id, None, 0, "", Resources(), released=True)
+        if not tx.insert_if_absent(holders, vars(tombstone)):
+            raise Stale  # Its reserve got in first.
+        return 0
+    if known[0].released or known[0].reservation_id is None:
+        return 0
+    ledger = Ledger(tx, reservations.require(tx, known[0].reservation_id).project, now, random)
+    # Until the lock was taken, the holder could move and its reservation change.
+    (holder,) = holders_where(tx, holders.c.id == holder_id)
+    return ledger.release(holder, reservations.require(tx, known[0].reservation_id))
+
+
+def holders_where(tx: Tx, *conditions: sa.ColumnElement[bool]) -> list[Holder]:
+    query = sa.select(holders).where(*conditions).order_by(holders.c.position)
+    return [Holder(**found._asdict()) for found in tx.execute(query)]
+
+
+def holders_on(tx: Tx, instance: Instance) -> list[Holder]:
+    holding = sa.select(blocks.c.holder_id).filter_by(instance_id=instance.id)
+    return holders_where(tx, holders.c.id.in_(holding))
+
+
+def idle_limit_s(fleet: Fleet, made_for: Reservation | None) -> float | None:
+    """The shorter of the fleet's limit and that of the run that the instance was made for."""
+    limits = [limit_s(fleet.spec.idle_duration, None if fleet.is_default else _FLEET_IDLE_S)]
+    if made_for is not None:
+        limits.append(limit_s(made_for.placement.idle_duration, _RUN_IDLE_S))
+    return min((limit for limit in limits if limit is not None), default=None)

@@ -1,0 +1,51 @@
+"""What backends offers for each kind of instance that a plan might add."""
+
+import asyncio
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from moorage.v1.backends_pb2 import ListOffersRequest, ListOffersResponse
+from moorage.v1.resources_pb2 import Requirements, Resources
+from moorage.v1.spec_pb2 import Placement
+from moorage_fleet.tables import Fleet
+
+if TYPE_CHECKING:
+    from moorage.v1.backends_pb2_grpc import BackendServiceAsyncStub
+
+# By `key_of` the requirements.
+Listings = Mapping[bytes, ListOffersResponse]
+
+
+def fleet_requirements(fleet: Fleet) -> Requirements:
+    spec = fleet.spec
+    return Requirements(
+        fleet_resources=spec.resources, fleet_filter=spec.filter, blocks=fleet.blocks
+    )
+
+
+def job_requirements(fleet: Fleet, resources: Resources, placement: Placement) -> Requirements:
+    requirements = fleet_requirements(fleet)
+    requirements.job_resources.CopyFrom(resources)
+    requirements.job_filter.CopyFrom(placement.filter)
+    return requirements
+
+
+def key_of(requirements: Requirements) -> bytes:
+    return requirements.SerializeToString(deterministic=True)
+
+
+async def fetch_listings(
+    backends: "BackendServiceAsyncStub", project: str, wanted: Iterable[Requirements], size: int = 1
+) -> Listings:
+    requests = {
+        key_of(each): ListOffersRequest(
+            project=project, requirements=each, page_size=min(size, 1000)
+        )
+        for each in wanted
+    }
+    answers = await asyncio.gather(*map(backends.ListOffers, requests.values()))
+    return dict(zip(requests, answers, strict=True))
+
+
+def why_no_offers(listing: ListOffersResponse) -> str:
+    return "; ".join(listing.backend_errors) or listing.why_none

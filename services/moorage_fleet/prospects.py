@@ -1,0 +1,56 @@
+"""The places that a job could go to, as a plan shows them before anything is held."""
+
+from moorage.v1.fleet_pb2 import Choice, Prospects
+from moorage_fleet.listings import Listings, key_of
+from moorage_fleet.planning import (
+    Berth,
+    Demand,
+    NoRoom,
+    blocks_to_take,
+    cut_for_another,
+    new_berth,
+    plan,
+    usable_berths,
+    wanted_listings,
+)
+from moorage_fleet.shortage import explain_shortage
+from moorage_fleet.snapshot import Snapshot
+from moorage_fleet.tables import Fleet, Instance
+from moorage_kit.hardware import share_of
+
+
+def prospects(
+    snapshot: Snapshot, demand: Demand, listings: Listings, most: int, now: float
+) -> Prospects:
+    need = demand.holders[0].resources
+    ranked: list[tuple[tuple[int, float], Choice]] = []
+    unlisted = 0
+
+    def consider(fleet: Fleet, berth: Berth, rank: int) -> None:
+        if count := blocks_to_take(berth, need):
+            choice = Choice(
+                fleet=fleet.name,
+                instance=berth.source.name if isinstance(berth.source, Instance) else "",
+                offer=berth.offer,
+                share=share_of(berth.offer.hardware, berth.total_blocks, berth.free[:count]),
+                blocks=count,
+                total_blocks=berth.total_blocks,
+            )
+            ranked.append(((rank, berth.offer.price), choice))
+
+    for fleet in snapshot.allowed_fleets(demand.placement):
+        for berth in usable_berths(snapshot, fleet, demand):
+            consider(fleet, berth, 2 if cut_for_another(berth.offer, fleet, need) else 0)
+        for requirements in wanted_listings([fleet], demand):
+            if snapshot.room_to_grow(fleet) > 0:
+                listing = listings[key_of(requirements)]
+                unlisted += listing.total_size - len(listing.offers)
+                for offer in listing.offers:
+                    consider(fleet, new_berth(requirements, offer), 1)
+    hopeless = isinstance(plan(snapshot, demand, listings), NoRoom)
+    return Prospects(
+        choices=[choice for _, choice in sorted(ranked, key=lambda pair: pair[0])[:most]],
+        total_choices=len(ranked) + unlisted,
+        why_none=explain_shortage(snapshot, demand, listings, now).message if hopeless else "",
+        backend_errors=sorted({e for listing in listings.values() for e in listing.backend_errors}),
+    )

@@ -1,0 +1,88 @@
+"""A project's capacity at one moment: all that a placement may look at."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+import sqlalchemy as sa
+
+from moorage.v1.spec_pb2 import FleetSpec, Placement
+from moorage_fleet.tables import Fleet, Instance, Phase, blocks, fleets, instances
+from moorage_kit.database import Tx
+
+DEFAULT_FLEET = "default"
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    project: str
+    fleets: Sequence[Fleet]
+    # Every instance that has not ended, of deleted fleets too.
+    instances: Sequence[Instance]
+    held: Mapping[str, Set[int]]
+
+    def allowed_fleets(self, placement: Placement) -> list[Fleet]:
+        """A fleet with an empty id is the default one, which is stored when first used."""
+        live = [fleet for fleet in self.fleets if not fleet.deleted]
+        own = [fleet for fleet in live if not fleet.is_default]
+        if not live:
+            spec = FleetSpec(name=DEFAULT_FLEET)
+            live = [
+                Fleet(
+                    id="",
+                    project=self.project,
+                    created_at=0,
+                    name=spec.name,
+                    spec=spec,
+                    is_default=True,
+                )
+            ]
+        if placement.fleets:
+            return [fleet for fleet in live if fleet.name in placement.fleets]
+        return own or live
+
+    def members(self, fleet: Fleet) -> list[Instance]:
+        return [instance for instance in self.instances if instance.fleet_id == fleet.id]
+
+    def staying(self, fleet: Fleet) -> list[Instance]:
+        return [instance for instance in self.members(fleet) if instance.cause is None]
+
+    def room_to_grow(self, fleet: Fleet) -> float:
+        """Every instance that may still be billed counts against `nodes.max`."""
+        nodes = fleet.spec.nodes
+        return nodes.max - len(self.members(fleet)) if nodes.HasField("max") else float("inf")
+
+    def free_blocks(self, instance: Instance) -> list[int]:
+        held = self.held.get(instance.id, frozenset())
+        return [index for index in range(instance.total_blocks) if index not in held]
+
+    def is_spare(self, instance: Instance) -> bool:
+        """True if no job holds it and its fleet can do without it."""
+        fleet = next(fleet for fleet in self.fleets if fleet.id == instance.fleet_id)
+        return (
+            instance.cause is None
+            and not self.held.get(instance.id)
+            and len(self.staying(fleet)) > fleet.spec.nodes.min
+        )
+
+    def may_give_way(self, instance: Instance) -> bool:
+        """An instance that would idle out anyway may go early, so that another can be made."""
+        idles_out = instance.phase is Phase.READY and instance.idle_limit_s is not None
+        return idles_out and self.is_spare(instance)
+
+    def without(self, gone: Collection[Instance]) -> "Snapshot":
+        ids = {instance.id for instance in gone}
+        return replace(self, instances=[each for each in self.instances if each.id not in ids])
+
+
+def read_snapshot(tx: Tx, project: str) -> Snapshot:
+    live = (instances.unfinished, instances.c.project == project)
+    held: defaultdict[str, set[int]] = defaultdict(set)
+    for block in tx.execute(sa.select(blocks).join(instances.table).where(*live)):
+        held[block.instance_id].add(block.block_index)
+    return Snapshot(
+        project,
+        fleets.where(tx, fleets.unfinished, fleets.c.project == project),
+        instances.where(tx, *live),
+        held,
+    )

@@ -1,0 +1,215 @@
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum, auto
+
+import sqlalchemy as sa
+
+from moorage.v1.common_pb2 import Cause, Target
+from moorage.v1.resources_pb2 import Endpoint, Offer, Requirements, Resources
+from moorage.v1.spec_pb2 import FleetSpec, Placement
+from moorage_kit.database import Tx
+from moorage_kit.events import events_table
+from moorage_kit.replicas import replicas_table
+from moorage_kit.rows import Proto, Row, Rows, enum_text, reconciled_table
+
+FLEET_NEWS = "fleet"
+RESERVATION_NEWS = "reservation"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fleet(Row):
+    name: str
+    spec: FleetSpec
+    is_default: bool = False
+    # The last apply asked for `nodes.target` instances, and has not got them yet.
+    filling: bool = False
+    deleted: bool = False
+
+    @property
+    def target(self) -> Target:
+        return Target(type="fleet", id=self.id, name=self.name)
+
+    @property
+    def blocks(self) -> int:
+        return self.spec.blocks if self.spec.HasField("blocks") else 1
+
+
+class Phase(StrEnum):
+    """How far an instance has come. Idle and busy are not stored: busy is having block rows."""
+
+    PENDING = auto()
+    PROVISIONING = auto()
+    READY = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Instance(Row):
+    """It is terminating once it has a cause, and terminated once it is finished."""
+
+    fleet_id: str
+    fleet_name: str
+    number: int
+    requirements: Requirements
+    # While it is pending, this is the likeliest offer, and the blocks are laid out for that.
+    offer: Offer
+    total_blocks: int
+    idle_limit_s: float | None
+    # The reservation that it was added for; None if the fleet wanted it.
+    made_for: str | None = None
+    phase: Phase = Phase.PENDING
+    provider_id: str = ""
+    address: str = ""
+    endpoint: Endpoint | None = None
+    agent_id: str = ""
+    unreachable: bool = False
+    # When it became ready, or its last block was freed.
+    idle_since: float | None = None
+    cause: Cause | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.fleet_name}-{self.number}"
+
+    @property
+    def targets(self) -> tuple[Target, Target]:
+        return (
+            Target(type="instance", id=self.id, name=self.name),
+            Target(type="fleet", id=self.fleet_id, name=self.fleet_name),
+        )
+
+
+class Stage(StrEnum):
+    PLACING = auto()
+    PROVISIONING = auto()
+    READY = auto()
+    FAILED = auto()
+    RELEASED = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reservation(Row):
+    """It is finished once it is ready, failed or released. The blocks outlive that."""
+
+    run: Target
+    placement: Placement
+    stage: Stage = Stage.PLACING
+    # By fleet id: the fleets that failed to bring an instance up for it, with reason and message.
+    setbacks: Mapping[str, tuple[int, str]] = field(default_factory=dict)
+    cause: Cause | None = None
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A job that needs blocks. One with no reservation is the tombstone of an early release."""
+
+    id: str
+    reservation_id: str | None
+    position: int
+    name: str
+    resources: Resources
+    instance_id: str | None = None
+    released: bool = False
+
+
+metadata = sa.MetaData()
+replicas_table(metadata)
+events_table(metadata)
+
+
+def _instance_news(tx: Tx, instance: Instance) -> None:
+    tx.announce(FLEET_NEWS, instance.fleet_id)
+    seated = (
+        sa.select(holders.c.reservation_id)
+        .join(blocks, blocks.c.holder_id == holders.c.id)
+        .where(blocks.c.instance_id == instance.id)
+    )
+    for reservation_id in tx.execute(seated).scalars():
+        tx.announce(RESERVATION_NEWS, reservation_id)
+        reservations.wake(tx, reservation_id)
+
+
+fleets = Rows(
+    reconciled_table(
+        "fleets",
+        metadata,
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("spec", Proto(FleetSpec), nullable=False),
+        sa.Column("is_default", sa.Boolean, nullable=False),
+        sa.Column("filling", sa.Boolean, nullable=False),
+        sa.Column("deleted", sa.Boolean, nullable=False),
+        sa.Index("fleets_by_name", "project", "name"),
+    ),
+    Fleet,
+    news=lambda tx, fleet: tx.announce(FLEET_NEWS, fleet.id),
+)
+
+instances = Rows(
+    reconciled_table(
+        "instances",
+        metadata,
+        sa.Column("fleet_id", sa.Text, sa.ForeignKey("fleets.id"), nullable=False),
+        sa.Column("fleet_name", sa.Text, nullable=False),
+        sa.Column("number", sa.Integer, nullable=False),
+        sa.Column("requirements", Proto(Requirements), nullable=False),
+        sa.Column("offer", Proto(Offer), nullable=False),
+        sa.Column("total_blocks", sa.Integer, nullable=False),
+        sa.Column("idle_limit_s", sa.Double),
+        sa.Column("made_for", sa.Text),
+        sa.Column("phase", enum_text(Phase), nullable=False),
+        sa.Column("provider_id", sa.Text, nullable=False),
+        sa.Column("address", sa.Text, nullable=False),
+        sa.Column("endpoint", Proto(Endpoint)),
+        sa.Column("agent_id", sa.Text, nullable=False),
+        sa.Column("unreachable", sa.Boolean, nullable=False),
+        sa.Column("idle_since", sa.Double),
+        sa.Column("cause", Proto(Cause)),
+        sa.Index("instances_by_fleet", "fleet_id", "created_at"),
+    ),
+    Instance,
+    news=_instance_news,
+)
+
+reservations = Rows(
+    reconciled_table(
+        "reservations",
+        metadata,
+        sa.Column("run", Proto(Target), nullable=False),
+        sa.Column("placement", Proto(Placement), nullable=False),
+        sa.Column("stage", enum_text(Stage), nullable=False),
+        sa.Column("setbacks", sa.JSON, nullable=False),
+        sa.Column("cause", Proto(Cause)),
+    ),
+    Reservation,
+    news=lambda tx, reservation: tx.announce(RESERVATION_NEWS, reservation.id),
+)
+
+holders = sa.Table(
+    "holders",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("reservation_id", sa.Text, sa.ForeignKey("reservations.id")),
+    sa.Column("position", sa.Integer, nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("resources", Proto(Resources), nullable=False),
+    sa.Column("instance_id", sa.Text, sa.ForeignKey("instances.id")),
+    sa.Column("released", sa.Boolean, nullable=False),
+    sa.Index("holders_by_reservation", "reservation_id"),
+)
+
+# A held block is a row, so the primary key refuses to give one out twice.
+blocks = sa.Table(
+    "blocks",
+    metadata,
+    sa.Column("instance_id", sa.Text, sa.ForeignKey("instances.id"), primary_key=True),
+    sa.Column("block_index", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("holder_id", sa.Text, sa.ForeignKey("holders.id"), nullable=False),
+    sa.Index("blocks_by_holder", "holder_id"),
+)
+
+applies = sa.Table(
+    "applies",
+    metadata,
+    sa.Column("project", sa.Text, primary_key=True),
+    sa.Column("request_id", sa.Text, primary_key=True),
+    sa.Column("fleet_id", sa.Text, sa.ForeignKey("fleets.id"), nullable=False),
+)

@@ -1,0 +1,127 @@
+"""Fleets, instances and reservations as the API shows them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+import sqlalchemy as sa
+
+from moorage.v1 import fleet_pb2 as api
+from moorage_fleet.ledger import holders_where
+from moorage_fleet.tables import (
+    Fleet,
+    Instance,
+    Phase,
+    Stage,
+    blocks,
+    fleets,
+    holders,
+    instances,
+    reservations,
+)
+from moorage_kit.clock import timestamp
+from moorage_kit.database import Tx
+from moorage_kit.errors import not_found
+from moorage_kit.hardware import share_of
+from moorage_kit.waits import relayed
+
+_ENDED_INSTANCES_SHOWN = 100
+
+
+def find_fleet(tx: Tx, project: str, name_or_id: str) -> Fleet:
+    called = sa.or_(fleets.c.id == name_or_id, fleets.c.name == name_or_id)
+    fleet = fleets.newest(tx, fleets.c.project == project, called)
+    if fleet is None:
+        raise not_found("fleet", name_or_id, "See `moorage fleet -a`.")
+    return fleet
+
+
+def fleet_view(tx: Tx, fleet: Fleet, *, include_ended: bool = False) -> api.Fleet:
+    mine = instances.c.fleet_id == fleet.id
+    members = instances.where(tx, mine, instances.unfinished)
+    if include_ended:
+        ended = instances.select(mine, ~instances.unfinished).order_by(
+            instances.c.created_at.desc()
+        )
+        members += instances.fetch(tx, ended.limit(_ENDED_INSTANCES_SHOWN))
+    status = api.FLEET_STATUS_TERMINATING if fleet.deleted else api.FLEET_STATUS_ACTIVE
+    return api.Fleet(
+        id=fleet.id,
+        name=fleet.name,
+        status=status if fleet.finished_at is None else api.FLEET_STATUS_TERMINATED,
+        spec=fleet.spec,
+        is_default=fleet.is_default,
+        instances=_instance_views(tx, sorted(members, key=lambda each: each.number)),
+        waiting_for=fleet.waiting_for,
+        create_time=timestamp(fleet.created_at),
+    )
+
+
+def reservation_view(tx: Tx, reservation_id: str) -> api.Reservation:
+    reservation = reservations.get(tx, reservation_id)
+    if reservation is None:
+        raise not_found("reservation", reservation_id)
+    gang = holders_where(
+        tx, holders.c.reservation_id == reservation_id, holders.c.instance_id.is_not(None)
+    )
+    used = instances.where(tx, instances.c.id.in_({holder.instance_id for holder in gang}))
+    shown = {
+        each.id: (each, view) for each, view in zip(used, _instance_views(tx, used), strict=True)
+    }
+    held: defaultdict[str, list[int]] = defaultdict(list)
+    holding = sa.select(blocks).where(blocks.c.holder_id.in_([holder.id for holder in gang]))
+    for block in tx.execute(holding.order_by(blocks.c.block_index)):
+        held[block.holder_id].append(block.block_index)
+    view = api.Reservation(
+        id=reservation.id,
+        status=api.ReservationStatus.Value(f"RESERVATION_STATUS_{reservation.stage.name}"),
+        waiting_for=reservation.waiting_for,
+        cause=reservation.cause,
+    )
+    for holder in gang:
+        instance, instance_view = shown[holder.instance_id or ""]
+        view.assignments.add(
+            holder_id=holder.id,
+            instance=instance_view,
+            blocks=held[holder.id],
+            share=share_of(instance.offer.hardware, instance.total_blocks, held[holder.id]),
+            endpoint=instance.endpoint,
+            agent_id=instance.agent_id,
+        )
+        if reservation.stage is Stage.PROVISIONING and instance.waiting_for is not None:
+            view.waiting_for.CopyFrom(relayed(instance.waiting_for, f"instance {instance.name}"))
+    return view
+
+
+def _instance_views(tx: Tx, members: Sequence[Instance]) -> list[api.Instance]:
+    holding = sa.select(blocks.c.instance_id).where(
+        blocks.c.instance_id.in_([i.id for i in members])
+    )
+    busy = Counter(tx.execute(holding).scalars())
+    return [
+        api.Instance(
+            id=instance.id,
+            name=instance.name,
+            number=instance.number,
+            status=_status(instance, busy[instance.id]),
+            offer=instance.offer,
+            machine_id=instance.provider_id,
+            address=instance.address,
+            total_blocks=instance.total_blocks,
+            busy_blocks=busy[instance.id],
+            unreachable=instance.unreachable and instance.finished_at is None,
+            waiting_for=instance.waiting_for,
+            cause=instance.cause,
+            create_time=timestamp(instance.created_at),
+        )
+        for instance in members
+    ]
+
+
+def _status(instance: Instance, busy_blocks: int) -> api.InstanceStatus.ValueType:
+    if instance.finished_at is not None:
+        return api.INSTANCE_STATUS_TERMINATED
+    if instance.cause is not None:
+        return api.INSTANCE_STATUS_TERMINATING
+    if instance.phase is Phase.READY:
+        return api.INSTANCE_STATUS_BUSY if busy_blocks else api.INSTANCE_STATUS_IDLE
+    return api.InstanceStatus.Value(f"INSTANCE_STATUS_{instance.phase.name}")
