@@ -1,0 +1,1 @@
+"""The jobs service: when a workload starts and stops, why it ended, and its log."""

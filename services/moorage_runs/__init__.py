@@ -1,0 +1,1 @@
+"""The runs service: what users submit, which jobs should exist for it, and why it ended."""

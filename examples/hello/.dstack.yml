@@ -1,0 +1,4 @@
+type: task
+name: hello
+commands:
+  - echo "Hello from $DSTACK_RUN_NAME, on $(uname -sm)"

@@ -1,0 +1,142 @@
+"""The handlers of JobService."""
+
+import sys
+from collections.abc import AsyncIterator
+
+import grpc
+
+from moorage.v1 import jobs_pb2 as api
+from moorage.v1.common_pb2 import Target
+from moorage.v1.spec_pb2 import Placement
+from moorage_jobs.gang_steps import stop_gang
+from moorage_jobs.tables import LOG_NEWS, RUN_NEWS, Gang, Job, gangs, jobs, jobs_of
+from moorage_jobs.views import gang_view
+from moorage_kit.database import Tx
+from moorage_kit.errors import UserError, invalid_request, not_found, require_id
+from moorage_kit.events import list_events
+from moorage_kit.service import Surroundings
+from moorage_kit.waits import waiting
+
+_LOG_PIECE_BYTES = 512 * 1024
+
+
+class JobApi:
+    def __init__(self, world: Surroundings) -> None:
+        self._world = world
+        self._db = world.db
+
+    async def create_gang(self, request: api.CreateGangRequest) -> api.CreateGangResponse:
+        require_id("gang_id", request.gang_id)
+        if not request.jobs:
+            raise invalid_request("A gang has at least one job.")
+        for spec in request.jobs:
+            require_id("jobs.id", spec.id)
+        now = self._world.clock.now()
+        gang = Gang(
+            id=request.gang_id,
+            project=request.project,
+            created_at=now,
+            wait=waiting(None, "blocks", "asking the fleet for blocks", now, None),
+            run=request.run,
+            placement=request.placement,
+        )
+        members = [
+            Job(
+                id=spec.id,
+                project=gang.project,
+                created_at=now,
+                gang_id=gang.id,
+                run=gang.run,
+                name=spec.name,
+                job_num=spec.job_num,
+                replica_num=spec.replica_num,
+                resources=spec.resources,
+                sealed_workload=self._world.keys.seal(spec.workload),
+            )
+            for spec in request.jobs
+        ]
+
+        def create(tx: Tx) -> api.Gang:
+            for job in members if gangs.insert(tx, gang) else ():
+                if jobs.insert(tx, job) is None:
+                    raise invalid_request(f"Job {job.id} is already in a gang.")
+            return gang_view(tx, gang.id)
+
+        return api.CreateGangResponse(gang=await self._db.write(create))
+
+    async def get_gang(self, request: api.GetGangRequest) -> api.GetGangResponse:
+        return api.GetGangResponse(
+            gang=await self._db.read(lambda tx: gang_view(tx, request.gang_id))
+        )
+
+    async def stop_gang(self, request: api.StopGangRequest) -> api.StopGangResponse:
+        require_id("gang_id", request.gang_id)
+        now = self._world.clock.now()
+        tombstone = Gang(
+            id=request.gang_id,
+            project="",
+            created_at=now,
+            finished_at=now,
+            run=Target(),
+            placement=Placement(),
+            cause=request.cause,
+        )
+
+        def stop(tx: Tx) -> api.Gang:
+            if gangs.insert(tx, tombstone) is None:
+                gang = gangs.require(tx, request.gang_id, lock=True)
+                stop_gang(tx, gang, request.cause, now, abort=request.abort)
+            return gang_view(tx, request.gang_id)
+
+        return api.StopGangResponse(gang=await self._db.write(stop))
+
+    async def delete_gang_logs(
+        self, request: api.DeleteGangLogsRequest
+    ) -> api.DeleteGangLogsResponse:
+        members = await self._db.read(lambda tx: jobs_of(tx, request.gang_id))
+        if any(job.finished_at is None for job in members):
+            raise UserError(
+                grpc.StatusCode.FAILED_PRECONDITION,
+                "JOB_ACTIVE",
+                "A job of the gang has not ended.",
+            )
+        for job in members:
+            await self._world.blobs.delete_log(job.id)
+        return api.DeleteGangLogsResponse()
+
+    async def stream_job_logs(
+        self, request: api.StreamJobLogsRequest
+    ) -> AsyncIterator[api.StreamJobLogsResponse]:
+        blobs, offset = self._world.blobs, request.offset
+        finished = await self._has_finished(request.job_id)
+        end = offset + request.max_bytes if request.max_bytes else sys.maxsize
+        if not request.follow:
+            # A job may print faster than the caller reads.
+            end = min(end, blobs.log_size(request.job_id))
+        with self._db.hints.signal(LOG_NEWS, request.job_id) as changed:
+            while offset < end:
+                changed.clear()
+                size = min(_LOG_PIECE_BYTES, end - offset)
+                if data := await blobs.read_log(request.job_id, offset, size):
+                    offset += len(data)
+                    yield api.StreamJobLogsResponse(data=data, next_offset=offset)
+                elif finished:
+                    return
+                elif not (finished := await self._has_finished(request.job_id)):
+                    await changed.wait()
+
+    async def _has_finished(self, job_id: str) -> bool:
+        job = await self._db.read(lambda tx: jobs.get(tx, job_id))
+        if job is None:
+            raise not_found("job", job_id)
+        return job.finished_at is not None
+
+    async def list_job_events(self, request: api.ListJobEventsRequest) -> api.ListJobEventsResponse:
+        found, token = await self._db.read(lambda tx: list_events(tx, request))
+        return api.ListJobEventsResponse(events=found, next_page_token=token)
+
+    async def watch_jobs(
+        self, request: api.WatchJobsRequest
+    ) -> AsyncIterator[api.WatchJobsResponse]:
+        async for keys in self._db.hints.batches(RUN_NEWS):
+            yield api.WatchJobsResponse(run_ids=keys)

@@ -1,0 +1,167 @@
+"""All of a placed job's talk with its host and with fleet. It reports, and decides nothing.
+
+It runs beside the job's steps, so that a long upload or a silent host never holds up a stop.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from moorage.v1 import agent_pb2
+from moorage.v1.agent_pb2 import JobReport, Workload
+from moorage.v1.fleet_pb2 import GetReservationRequest, Reservation
+from moorage_jobs.job_rules import Seen
+from moorage_jobs.launch import archives_of, seat_of, start_call
+from moorage_jobs.tables import LOG_NEWS, Job
+from moorage_kit.clock import backoff_s
+from moorage_kit.errors import PeerError, describe
+from moorage_kit.hints import Hints
+from moorage_kit.keys import WrongKey
+from moorage_kit.link import AgentLink, AgentRefused, LinkDown
+from moorage_kit.reconciler import Lease
+from moorage_kit.service import Surroundings
+
+if TYPE_CHECKING:
+    from moorage.v1.fleet_pb2_grpc import FleetServiceAsyncStub
+
+RESERVATION_HINT = "reservation"
+
+_MAX_REDIAL_S = 2
+_FORGET_LIMIT_S = 2
+
+
+class Attendant:
+    def __init__(
+        self,
+        world: Surroundings,
+        fleet: "FleetServiceAsyncStub",
+        fleet_hints: Hints,
+        lease: Lease[Job],
+    ) -> None:
+        self.seen = Seen()
+        self._world = world
+        self._fleet = fleet
+        self._fleet_hints = fleet_hints
+        self._lease = lease
+        self._reservation = Reservation()
+        self._located = asyncio.Event()
+        self._problems: dict[Callable[[], Awaitable[None]], str] = {}
+        self._stops_sent: set[bool] = set()
+        lease.spawn(self._persist(self._track_instance))
+        lease.spawn(self._persist(self._follow))
+
+    def stop(self, *, abort: bool) -> None:
+        async def send() -> None:
+            report = await (await self._link()).stop(self._job.id, abort=abort)
+            if report.phase == agent_pb2.JOB_PHASE_ENDED:
+                self._note(report=report)
+
+        if abort not in self._stops_sent:
+            self._stops_sent.add(abort)
+            self._lease.spawn(self._persist(send))
+
+    async def forget(self) -> None:
+        """Lets the host drop the job's log. If it does not hear, it prunes by age."""
+        if self._located.is_set():
+            with suppress(LinkDown, AgentRefused, TimeoutError):
+                async with asyncio.timeout(_FORGET_LIMIT_S):
+                    await (await self._link()).forget(self._job.id)
+
+    @property
+    def _job(self) -> Job:
+        return self._lease.row
+
+    async def _link(self) -> AgentLink:
+        await self._located.wait()
+        seat = seat_of(self._job, self._reservation)
+        return AgentLink(seat.endpoint, seat.agent_id)
+
+    async def _track_instance(self) -> None:
+        question = GetReservationRequest(reservation_id=self._job.gang_id)
+        with self._fleet_hints.signal(RESERVATION_HINT, self._job.gang_id) as changed:
+            while True:
+                changed.clear()
+                self._reservation = (await self._fleet.GetReservation(question)).reservation
+                self._located.set()
+                self._note_problem(self._track_instance, "")
+                self._note(instance=seat_of(self._job, self._reservation).instance)
+                await changed.wait()
+
+    async def _follow(self) -> None:
+        link, job, blobs = await self._link(), self._job, self._world.blobs
+        if not job.accepted and job.cause is None and not self.seen.rejection:
+            await self._hand_over(link, job)
+        offset = blobs.log_size(job.id)
+        async with aclosing(link.follow(job.id, offset)) as news:
+            async for item in news:
+                if isinstance(item, JobReport):
+                    self._note_problem(self._follow, "")
+                    self._note(report=item)
+                else:
+                    await blobs.write_log(job.id, offset, item)
+                    offset += len(item)
+                    await self._world.db.announce(LOG_NEWS, job.id)
+
+    async def _hand_over(self, link: AgentLink, job: Job) -> None:
+        """Safe to repeat: the agent starts an id once, and not at all after a stop."""
+        assert job.sealed_workload is not None
+        try:
+            workload = self._world.keys.unseal(Workload, job.sealed_workload)
+            for digest in archives_of(workload):
+                await link.put_archive(digest, self._world.blobs.archive_path(job.project, digest))
+            await link.start(start_call(job, workload, self._reservation, self._world.timeouts))
+        except AgentRefused as refusal:
+            if refusal.kind != agent_pb2.AGENT_REFUSAL_KIND_UNSPECIFIED:
+                raise
+            self._note(rejection=refusal.message)
+        except FileNotFoundError:
+            self._note(rejection="the server no longer has its code")
+        except WrongKey as error:
+            self._note(rejection=str(error))
+
+    async def _persist(self, work: Callable[[], Awaitable[None]]) -> None:
+        """Repeats work until it is done. Only the job's end, or the lease's, stops it sooner."""
+        failures = 0
+        while True:
+            try:
+                await work()
+            except AgentRefused as refusal:
+                if self._is_forgotten(refusal):
+                    return self._note(forgotten=True)
+                problem = refusal.message
+            except LinkDown as error:
+                problem = f"its agent does not answer: {error}"
+            except (PeerError, OSError) as error:
+                problem = describe(error)
+            else:
+                self._note_problem(work, "")
+                return self._lease.wake()
+            failures = failures + 1 if work in self._problems else 1
+            # One dropped line is no news, as the next dial usually works.
+            self._note_problem(work, problem, quietly=failures == 1)
+            await self._world.clock.sleep(backoff_s(failures, _MAX_REDIAL_S))
+            if work == self._follow:
+                self._fleet_hints.publish(RESERVATION_HINT, self._job.gang_id)
+
+    def _is_forgotten(self, refusal: AgentRefused) -> bool:
+        unknown = refusal.kind == agent_pb2.AGENT_REFUSAL_KIND_UNKNOWN_JOB
+        return refusal.kind == agent_pb2.AGENT_REFUSAL_KIND_WRONG_AGENT or (
+            unknown and self._job.accepted
+        )
+
+    def _note_problem(
+        self, work: Callable[[], Awaitable[None]], problem: str, *, quietly: bool = False
+    ) -> None:
+        self._problems.pop(work, None)
+        if problem:
+            self._problems[work] = "" if quietly else problem
+        self._note(problem=min(filter(None, self._problems.values()), default=""))
+
+    def _note(self, **facts: Any) -> None:
+        if self.seen.report is not None and self.seen.report.phase == agent_pb2.JOB_PHASE_ENDED:
+            facts.pop("report", None)  # Two calls' reports may cross, and an end is final.
+        if (seen := replace(self.seen, **facts)) != self.seen:
+            self.seen = seen
+            self._lease.wake()

@@ -1,0 +1,24 @@
+"""The event that goes with a change to a job."""
+
+from moorage.v1.jobs_pb2 import JobStatus
+from moorage_jobs.tables import Job, Stage
+from moorage_jobs.views import job_status
+from moorage_kit import events
+from moorage_kit.database import Tx
+from moorage_kit.waits import reason_name
+
+
+def record_change(tx: Tx, old: Job, new: Job, now: float) -> None:
+    def record(what: str) -> None:
+        events.record(tx, new.project, now, f"Job {new.name} {what}", *new.targets)
+
+    if old.stage is Stage.UNPLACED and new.stage is not Stage.UNPLACED:
+        record(f"is placed on instance {new.instance}")
+    if old.stage is not Stage.PULLING and new.stage is Stage.PULLING:
+        record("is pulling its image")
+    if old.started_at is None and new.started_at is not None:
+        record("is running")
+    if old.cause is None and new.cause is not None:
+        record(f"is terminating ({reason_name(new.cause)}): {new.cause.message}")
+    if new.finished_at is not None:
+        record(f"is {JobStatus.Name(job_status(new)).removeprefix('JOB_STATUS_').lower()}")

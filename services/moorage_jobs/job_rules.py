@@ -1,0 +1,174 @@
+"""What the reports of a job's host mean for the job."""
+
+from dataclasses import dataclass, replace
+
+from moorage.v1 import agent_pb2, common_pb2, fleet_pb2
+from moorage.v1.agent_pb2 import JobReport
+from moorage.v1.common_pb2 import Cause, Wait
+from moorage.v1.fleet_pb2 import Instance
+from moorage_jobs.tables import Job, Stage
+from moorage_kit.clock import instant
+from moorage_kit.timeouts import Timeouts
+from moorage_kit.waits import caused, expired, relayed, waiting
+from moorage_kit.wording import sentence, spoken_duration
+
+_HANDOVER = "handover"
+_LOG_COPY = "log copy"
+# A release may end the instance, so it waits this long for the rest of the log.
+RELEASE_DELAY_S = 60
+
+_STAGES = {
+    agent_pb2.JOB_PHASE_PREPARING: Stage.PREPARING,
+    agent_pb2.JOB_PHASE_PULLING: Stage.PULLING,
+    agent_pb2.JOB_PHASE_RUNNING: Stage.RUNNING,
+}
+_ENDINGS = {
+    agent_pb2.JOB_ENDING_STOPPED: (
+        common_pb2.REASON_EXECUTOR_ERROR,
+        "The job was stopped on its host",
+    ),
+    agent_pb2.JOB_ENDING_MAX_DURATION: (
+        common_pb2.REASON_MAX_DURATION_EXCEEDED,
+        "The job reached its `max_duration`",
+    ),
+    agent_pb2.JOB_ENDING_LOG_LIMIT: (
+        common_pb2.REASON_LOG_QUOTA_EXCEEDED,
+        "The job reached the log limit",
+    ),
+    agent_pb2.JOB_ENDING_CONTAINER_FAILED: (
+        common_pb2.REASON_CREATING_CONTAINER_ERROR,
+        "The job's container did not start",
+    ),
+    agent_pb2.JOB_ENDING_SETUP_FAILED: (
+        common_pb2.REASON_EXECUTOR_ERROR,
+        "The job could not be set up",
+    ),
+}
+_LOST = (common_pb2.REASON_EXECUTOR_ERROR, "The job was lost on its host")
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What this replica knows of a placed job from outside its row."""
+
+    instance: Instance | None = None
+    report: JobReport | None = None
+    # What keeps us from the agent or the fleet just now.
+    problem: str = ""
+    # Why the agent will never take the job.
+    rejection: str = ""
+    # The agent has no record of a job that it once accepted, or is not the agent that we knew.
+    forgotten: bool = False
+
+    @property
+    def host_is_gone(self) -> bool:
+        ended = (
+            self.instance is not None
+            and self.instance.status == fleet_pb2.INSTANCE_STATUS_TERMINATED
+        )
+        return ended or self.forgotten
+
+
+def while_alive(job: Job, seen: Seen, timeouts: Timeouts, now: float) -> Job:
+    """For a job whose workload may exist. Losing contact is not death: fleet alone judges that."""
+    job = _with_progress(job, seen.report)
+    host_cause = _host_cause(job, seen, now)
+    if seen.report is not None and seen.report.phase == agent_pb2.JOB_PHASE_ENDED:
+        return replace(
+            job,
+            # A job that dies as its machine is deleted did not fail by itself.
+            cause=job.cause or host_cause or _ending_cause(seen.report, now),
+            gone_at=now,
+            exit_code=seen.report.exit_code if seen.report.HasField("exit_code") else None,
+            log_size=seen.report.log_size,
+            wait=None,
+        )
+    if seen.host_is_gone:
+        return replace(job, cause=job.cause or host_cause, gone_at=now, wait=None)
+    cause = job.cause or host_cause or _handover_cause(job, seen, timeouts, now)
+    return replace(job, cause=cause, wait=_wait(replace(job, cause=cause), seen, timeouts, now))
+
+
+def log_wait(job: Job, seen: Seen, copied: int, timeouts: Timeouts, now: float) -> Wait | None:
+    """For a job whose workload is gone: the wait for the rest of its log, while there is hope."""
+    if copied >= job.log_size or seen.host_is_gone or expired(job.wait, _LOG_COPY, now):
+        return None
+    message = f"copying the rest of its log from instance {job.instance}{_detail(seen.problem)}"
+    return waiting(job.wait, _LOG_COPY, message, now, timeouts.unreachable_s)
+
+
+def _with_progress(job: Job, report: JobReport | None) -> Job:
+    if report is None:
+        return job
+    started_at = instant(report.start_time) if report.HasField("start_time") else job.started_at
+    stage = _STAGES.get(report.phase, job.stage if job.accepted else Stage.PREPARING)
+    return replace(job, stage=stage, started_at=started_at, sealed_workload=None)
+
+
+def _ending_cause(report: JobReport, now: float) -> Cause:
+    if report.ending != agent_pb2.JOB_ENDING_EXITED:
+        reason, what = _ENDINGS.get(report.ending, _LOST)
+    else:
+        failed = report.exit_code != 0
+        reason = (
+            common_pb2.REASON_CONTAINER_EXITED_WITH_ERROR
+            if failed
+            else common_pb2.REASON_DONE_BY_RUNNER
+        )
+        what = f"The job exited with code {report.exit_code}"
+    return caused(reason, sentence(what + _detail(report.message)), now)
+
+
+def _host_cause(job: Job, seen: Seen, now: float) -> Cause | None:
+    if seen.instance is not None and seen.instance.HasField("cause"):
+        cause = seen.instance.cause
+        reason = common_pb2.REASON_INSTANCE_UNREACHABLE
+        if cause.reason == common_pb2.REASON_INTERRUPTED_BY_NO_CAPACITY:
+            reason = cause.reason
+        return caused(reason, f"Instance {job.instance} was lost. {cause.message}", now)
+    if seen.forgotten:
+        message = f"Instance {job.instance} came back with no record of the job."
+        return caused(common_pb2.REASON_INSTANCE_UNREACHABLE, message, now)
+    return None
+
+
+def _handover_cause(job: Job, seen: Seen, timeouts: Timeouts, now: float) -> Cause | None:
+    if seen.rejection:
+        message = f"Instance {job.instance} cannot take the job: {seen.rejection}"
+        return caused(common_pb2.REASON_EXECUTOR_ERROR, sentence(message), now)
+    if not job.accepted and expired(job.wait, _HANDOVER, now):
+        limit = spoken_duration(timeouts.boot_s)
+        message = (
+            f"Instance {job.instance} did not take the job within {limit}{_detail(seen.problem)}"
+        )
+        return caused(common_pb2.REASON_WAITING_RUNNER_LIMIT_EXCEEDED, sentence(message), now)
+    return None
+
+
+def _wait(job: Job, seen: Seen, timeouts: Timeouts, now: float) -> Wait | None:
+    if job.cause is None and not job.accepted:
+        return handover_wait(job, timeouts, now, seen.problem)
+    if seen.instance is not None and seen.instance.HasField("waiting_for"):
+        return relayed(seen.instance.waiting_for, f"instance {job.instance}")
+    # The agent enforces the limits on a stop and a pull, and fleet the one on silence.
+    if job.cause is not None:
+        message = f"its processes on instance {job.instance} have been told to stop"
+        if seen.problem:
+            message = f"stopping it on instance {job.instance}: {seen.problem}"
+        return waiting(job.wait, "stop", message, now, None)
+    if seen.problem:
+        return waiting(job.wait, "contact", f"following the job: {seen.problem}", now, None)
+    if job.stage is Stage.RUNNING:
+        return None
+    if seen.report is None:
+        return job.wait
+    return waiting(job.wait, job.stage, seen.report.message or "setting the job up", now, None)
+
+
+def handover_wait(job: Job, timeouts: Timeouts, now: float, problem: str = "") -> Wait:
+    message = f"sending the job to instance {job.instance}{_detail(problem)}"
+    return waiting(job.wait, _HANDOVER, message, now, timeouts.boot_s)
+
+
+def _detail(text: str) -> str:
+    return f": {text}" if text else ""

@@ -1,0 +1,74 @@
+"""Carries a job from its blocks to its end, and gives the blocks back."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from moorage.v1.fleet_pb2 import ReleaseBlockRequest
+from moorage_jobs import job_rules as rules
+from moorage_jobs.attendant import Attendant
+from moorage_jobs.history import record_change
+from moorage_jobs.tables import Job, Stage
+from moorage_kit import events
+from moorage_kit.database import Tx
+from moorage_kit.hints import Hints
+from moorage_kit.reconciler import Driver, Lease
+from moorage_kit.service import Surroundings
+
+if TYPE_CHECKING:
+    from moorage.v1.fleet_pb2_grpc import FleetServiceAsyncStub
+
+
+class JobDriver(Driver[Job]):
+    def __init__(
+        self,
+        world: Surroundings,
+        fleet: "FleetServiceAsyncStub",
+        fleet_hints: Hints,
+        lease: Lease[Job],
+    ) -> None:
+        self._world = world
+        self._fleet = fleet
+        self._fleet_hints = fleet_hints
+        self._lease = lease
+        self._attendant: Attendant | None = None
+        self._released = False
+
+    async def step(self, row: Job) -> float | None:
+        if self._attendant is None and row.stage is not Stage.UNPLACED:
+            self._attendant = Attendant(self._world, self._fleet, self._fleet_hints, self._lease)
+        if row.gone_at is not None:
+            return await self._wind_up(row, row.gone_at)
+        if self._attendant is not None:
+            if row.cause is not None:
+                self._attendant.stop(abort=row.abort)
+            now = self._world.clock.now()
+            changed = rules.while_alive(row, self._attendant.seen, self._world.timeouts, now)
+            if changed != row:
+                await self._lease.commit(changed, lambda tx: record_change(tx, row, changed, now))
+        return None
+
+    async def _wind_up(self, row: Job, gone_at: float) -> float | None:
+        world = self._world
+        seen = self._attendant.seen if self._attendant else rules.Seen()
+        copied, release_at = world.blobs.log_size(row.id), gone_at + rules.RELEASE_DELAY_S
+        wait = rules.log_wait(row, seen, copied, world.timeouts, world.clock.now())
+        if not self._released and (wait is None or world.clock.now() >= release_at):
+            await self._fleet.ReleaseBlock(ReleaseBlockRequest(holder_id=row.id))
+            self._released = True
+        if wait is not None:
+            await self._lease.commit(replace(row, wait=wait))
+            return None if self._released else release_at
+        await world.blobs.sync_log(row.id)
+        if self._attendant is not None and copied >= row.log_size and not seen.host_is_gone:
+            await self._attendant.forget()
+        now = world.clock.now()
+        finished = replace(row, finished_at=now, wait=None, sealed_workload=None)
+
+        def record(tx: Tx) -> None:
+            if copied < row.log_size:
+                message = f"Job {row.name} lost the last {row.log_size - copied} bytes of its log"
+                events.record(tx, row.project, now, message, *row.targets)
+            record_change(tx, row, finished, now)
+
+        await self._lease.commit(finished, record)
+        return None

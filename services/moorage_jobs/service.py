@@ -1,0 +1,39 @@
+"""Puts the jobs service together."""
+
+from functools import partial
+
+from moorage.v1.fleet_pb2 import WatchReservationsRequest
+from moorage.v1.fleet_pb2_grpc import FleetServiceStub
+from moorage_jobs.api import JobApi
+from moorage_jobs.attendant import RESERVATION_HINT
+from moorage_jobs.gang_steps import GangDriver
+from moorage_jobs.job_steps import JobDriver
+from moorage_jobs.tables import gangs, jobs
+from moorage_kit.hints import Hints
+from moorage_kit.peers import follow_hints
+from moorage_kit.service import Service, Surroundings
+
+
+def build(world: Surroundings) -> Service:
+    fleet, fleet_hints = FleetServiceStub(world.channel_to("fleet")), Hints()
+    gang_loop = world.reconciler(gangs, partial(GangDriver, world, fleet))
+    job_loop = world.reconciler(jobs, partial(JobDriver, world, fleet, fleet_hints))
+
+    def reservation_changed(gang_id: str | None) -> None:
+        gang_loop.wake(gang_id)
+        if gang_id is None:
+            fleet_hints.publish_loss()
+        else:
+            fleet_hints.publish(RESERVATION_HINT, gang_id)
+
+    return Service(
+        JobApi(world),
+        reconcilers=[gang_loop, job_loop],
+        background=[
+            lambda: follow_hints(
+                lambda: fleet.WatchReservations(WatchReservationsRequest()),
+                lambda hints: hints.reservation_ids,
+                reservation_changed,
+            )
+        ],
+    )

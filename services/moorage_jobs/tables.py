@@ -1,0 +1,133 @@
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+import sqlalchemy as sa
+
+from moorage.v1.common_pb2 import Cause, Target
+from moorage.v1.resources_pb2 import Hardware, Offer, Resources
+from moorage.v1.spec_pb2 import Placement
+from moorage_kit.database import Tx
+from moorage_kit.events import events_table
+from moorage_kit.replicas import replicas_table
+from moorage_kit.rows import Proto, Row, Rows, enum_text, reconciled_table
+
+RUN_NEWS = "run"
+# A job's log has grown, or the job has finished.
+LOG_NEWS = "log"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gang(Row):
+    """Jobs that start together. It is finished once they are placed, or will never be.
+
+    Its id is also its reservation's in fleet.
+    """
+
+    run: Target
+    placement: Placement
+    # It holds blocks on instances that are not ready.
+    provisioning: bool = False
+    cause: Cause | None = None
+
+
+class Stage(StrEnum):
+    """How far a job came. It is terminating once it has a cause."""
+
+    # Certainly not sent to any agent.
+    UNPLACED = auto()
+    # Perhaps sent.
+    PLACED = auto()
+    PREPARING = auto()
+    PULLING = auto()
+    RUNNING = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job(Row):
+    """It holds no address: those are fleet's, and are asked for when needed."""
+
+    gang_id: str
+    run: Target
+    name: str
+    job_num: int
+    replica_num: int
+    resources: Resources
+    # It holds secrets, so it is encrypted, and dropped once the agent has it.
+    sealed_workload: bytes | None
+    stage: Stage = Stage.UNPLACED
+    instance: str = ""
+    offer: Offer | None = None
+    share: Hardware | None = None
+    started_at: float | None = None
+    cause: Cause | None = None
+    abort: bool = False
+    # When its workload was known to be gone. Only then may its blocks be released.
+    gone_at: float | None = None
+    exit_code: int | None = None
+    # The length of the whole log, as the agent reported it at the end.
+    log_size: int = 0
+
+    @property
+    def accepted(self) -> bool:
+        return self.stage not in (Stage.UNPLACED, Stage.PLACED)
+
+    @property
+    def targets(self) -> tuple[Target, Target]:
+        return Target(type="job", id=self.id, name=self.name), self.run
+
+
+metadata = sa.MetaData()
+replicas_table(metadata)
+events_table(metadata)
+
+
+def _job_news(tx: Tx, job: Job) -> None:
+    tx.announce(RUN_NEWS, job.run.id)
+    if job.finished_at is not None:
+        tx.announce(LOG_NEWS, job.id)
+
+
+gangs = Rows(
+    reconciled_table(
+        "gangs",
+        metadata,
+        sa.Column("run", Proto(Target), nullable=False),
+        sa.Column("placement", Proto(Placement), nullable=False),
+        sa.Column("provisioning", sa.Boolean, nullable=False),
+        sa.Column("cause", Proto(Cause)),
+    ),
+    Gang,
+    news=lambda tx, gang: tx.announce(RUN_NEWS, gang.run.id),
+)
+
+jobs = Rows(
+    reconciled_table(
+        "jobs",
+        metadata,
+        sa.Column("gang_id", sa.Text, sa.ForeignKey("gangs.id"), nullable=False),
+        sa.Column("run", Proto(Target), nullable=False),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("job_num", sa.Integer, nullable=False),
+        sa.Column("replica_num", sa.Integer, nullable=False),
+        sa.Column("resources", Proto(Resources), nullable=False),
+        sa.Column("sealed_workload", sa.LargeBinary),
+        sa.Column("stage", enum_text(Stage), nullable=False),
+        sa.Column("instance", sa.Text, nullable=False),
+        sa.Column("offer", Proto(Offer)),
+        sa.Column("share", Proto(Hardware)),
+        sa.Column("started_at", sa.Double),
+        sa.Column("cause", Proto(Cause)),
+        sa.Column("abort", sa.Boolean, nullable=False),
+        sa.Column("gone_at", sa.Double),
+        sa.Column("exit_code", sa.Integer),
+        sa.Column("log_size", sa.BigInteger, nullable=False),
+        sa.Index("jobs_by_gang", "gang_id"),
+    ),
+    Job,
+    news=_job_news,
+)
+
+
+def jobs_of(tx: Tx, gang_id: str) -> list[Job]:
+    query = jobs.select(jobs.c.gang_id == gang_id).order_by(jobs.c.replica_num, jobs.c.job_num)
+    return jobs.fetch(tx, query)

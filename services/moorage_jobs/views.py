@@ -1,0 +1,60 @@
+"""Gangs and jobs as the API shows them."""
+
+from moorage.v1 import common_pb2
+from moorage.v1 import jobs_pb2 as api
+from moorage_jobs.tables import Gang, Job, Stage, gangs, jobs_of
+from moorage_kit.clock import timestamp
+from moorage_kit.database import Tx
+from moorage_kit.errors import not_found
+
+_BY_STAGE = {
+    Stage.UNPLACED: api.JOB_STATUS_SUBMITTED,
+    Stage.PLACED: api.JOB_STATUS_PROVISIONING,
+    Stage.PREPARING: api.JOB_STATUS_PROVISIONING,
+    Stage.PULLING: api.JOB_STATUS_PULLING,
+    Stage.RUNNING: api.JOB_STATUS_RUNNING,
+}
+# Every other reason is a failure.
+_BY_REASON = {
+    common_pb2.REASON_DONE_BY_RUNNER: api.JOB_STATUS_DONE,
+    common_pb2.REASON_ABORTED_BY_USER: api.JOB_STATUS_ABORTED,
+    common_pb2.REASON_TERMINATED_BY_USER: api.JOB_STATUS_TERMINATED,
+    common_pb2.REASON_TERMINATED_BY_SERVER: api.JOB_STATUS_TERMINATED,
+    common_pb2.REASON_MAX_DURATION_EXCEEDED: api.JOB_STATUS_TERMINATED,
+}
+
+
+def job_status(job: Job) -> api.JobStatus.ValueType:
+    if job.cause is None:
+        return _BY_STAGE[job.stage]
+    if job.finished_at is None:
+        return api.JOB_STATUS_TERMINATING
+    return _BY_REASON.get(job.cause.reason, api.JOB_STATUS_FAILED)
+
+
+def gang_view(tx: Tx, gang_id: str) -> api.Gang:
+    gang = gangs.get(tx, gang_id)
+    if gang is None:
+        raise not_found("gang", gang_id)
+    return api.Gang(id=gang.id, jobs=[_job_view(job, gang) for job in jobs_of(tx, gang.id)])
+
+
+def _job_view(job: Job, gang: Gang) -> api.Job:
+    status = job_status(job)
+    if status == api.JOB_STATUS_SUBMITTED and gang.provisioning:
+        status = api.JOB_STATUS_PROVISIONING
+    return api.Job(
+        id=job.id,
+        name=job.name,
+        job_num=job.job_num,
+        replica_num=job.replica_num,
+        status=status,
+        waiting_for=job.waiting_for or gang.waiting_for,
+        cause=job.cause,
+        exit_code=job.exit_code,
+        instance=job.instance,
+        offer=job.offer,
+        share=job.share,
+        start_time=timestamp(job.started_at),
+        end_time=timestamp(job.gone_at),
+    )

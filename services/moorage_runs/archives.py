@@ -1,0 +1,47 @@
+"""Code archives on their way into the blob store."""
+
+import re
+from collections.abc import AsyncIterator, Iterable
+
+import grpc
+
+from moorage.v1.runs_pb2 import UploadArchiveRequest
+from moorage.v1.spec_pb2 import RunSpec
+from moorage_kit.blobs import BlobStore
+from moorage_kit.errors import UserError, invalid_request
+
+_MAX_ARCHIVE_BYTES = 4 * 1024**3
+
+
+def missing_archives(blobs: BlobStore, project: str, digests: Iterable[str]) -> list[str]:
+    def is_missing(digest: str) -> bool:
+        if not re.fullmatch(r"[0-9a-f]{64}", digest):
+            raise invalid_request("A digest is a SHA-256 in 64 lower-case hex digits.")
+        return not blobs.archive_path(project, digest).exists()
+
+    return list(filter(is_missing, digests))
+
+
+def require_archives(blobs: BlobStore, project: str, spec: RunSpec) -> None:
+    digests = [spec.repo.archive_digest, *(file.archive_digest for file in spec.files)]
+    for digest in missing_archives(blobs, project, filter(None, digests)):
+        message = f"The archive {digest} is not on the server. Upload it with UploadArchive first."
+        raise UserError(grpc.StatusCode.FAILED_PRECONDITION, "ARCHIVE_MISSING", message)
+
+
+async def store_archive(blobs: BlobStore, pieces: AsyncIterator[UploadArchiveRequest]) -> str:
+    first = await anext(pieces, None)
+    if first is None:
+        raise invalid_request("The upload is empty.")
+
+    async def bounded() -> AsyncIterator[bytes]:
+        size = len(first.data)
+        yield first.data
+        async for piece in pieces:
+            size += len(piece.data)
+            if size > _MAX_ARCHIVE_BYTES:
+                message = "The archive is over the limit of 4 GiB. Keep data in a host mount."
+                raise UserError(grpc.StatusCode.INVALID_ARGUMENT, "ARCHIVE_TOO_LARGE", message)
+            yield piece.data
+
+    return await blobs.write_archive(first.project, bounded())

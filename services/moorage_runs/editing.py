@@ -1,0 +1,106 @@
+"""What users do to runs: submit, find, stop and delete."""
+
+import uuid
+from dataclasses import replace
+
+import grpc
+
+from moorage.v1 import common_pb2, jobs_pb2
+from moorage.v1.spec_pb2 import RunSpec
+from moorage_kit import events
+from moorage_kit.database import Stale, Tx
+from moorage_kit.errors import UserError, not_found
+from moorage_kit.names import made_up_name, new_id
+from moorage_kit.service import Surroundings
+from moorage_kit.waits import caused, waiting
+from moorage_runs.run_steps import record_change
+from moorage_runs.specs import without_secrets
+from moorage_runs.tables import Run, runs
+
+_REQUEST_NAMESPACE = uuid.UUID("5c0f3d52-6f0b-4c7e-9a44-0c1d6f6f7261")
+
+
+def named(tx: Tx, project: str, name: str) -> Run | None:
+    return runs.newest(tx, runs.c.project == project, runs.c.name == name, runs.c.listed)
+
+
+def find_run(tx: Tx, project: str, name_or_id: str) -> Run:
+    run = runs.get(tx, name_or_id) or named(tx, project, name_or_id)
+    if run is None or run.deleted or run.project != project:
+        raise not_found("run", name_or_id, "See `moorage ps -a`.")
+    return run
+
+
+def submit(tx: Tx, world: Surroundings, project: str, request_id: str, sent: RunSpec) -> Run:
+    # The request's id decides the run's, so a repeat finds the first one's run.
+    key = (
+        str(uuid.uuid5(_REQUEST_NAMESPACE, f"{project}/{request_id}"))
+        if request_id
+        else new_id(world.random)
+    )
+    spec, now = RunSpec(), world.clock.now()
+    spec.CopyFrom(sent)
+    spec.name = sent.name or made_up_name(world.random)
+    tx.lock(f"{project}/{spec.name}")
+    if repeat := runs.get(tx, key):
+        return repeat
+    if earlier := named(tx, project, spec.name):
+        if not sent.name:
+            raise Stale  # Make up another.
+        _require_ended(earlier, "Stop it with `moorage stop {name}`, or choose another name.")
+        runs.update(tx, replace(earlier, listed=False))
+    job = jobs_pb2.Job(
+        id=new_id(world.random), name=f"{spec.name}-0-0", status=jobs_pb2.JOB_STATUS_SUBMITTED
+    )
+    run = runs.insert(
+        tx,
+        Run(
+            id=key,
+            project=project,
+            created_at=now,
+            wait=waiting(None, "jobs", "creating its jobs", now, None),
+            name=spec.name,
+            spec=without_secrets(spec),
+            sealed_spec=world.keys.seal(spec),
+            gang=jobs_pb2.Gang(id=new_id(world.random), jobs=[job]),
+        ),
+    )
+    if run is None:
+        raise Stale  # A repeat of this request got in first.
+    events.record(tx, project, now, f"Run {run.name} is submitted", run.target)
+    return run
+
+
+def stop(tx: Tx, run: Run, now: float, *, abort: bool) -> Run:
+    if run.ended_at is not None:
+        return run
+    cause = caused(common_pb2.REASON_STOPPED_BY_USER, "A user stopped the run.", now)
+    if abort:
+        cause = caused(common_pb2.REASON_ABORTED_BY_USER, "A user aborted the run.", now)
+    stopping = replace(run, cause=run.cause or cause, abort=run.abort or abort)
+    if stopping == run:
+        return run
+    record_change(tx, run, stopping, now)
+    return runs.update(
+        tx, replace(stopping, wait=waiting(run.wait, "stop", "stopping its jobs", now, None))
+    )
+
+
+def delete(tx: Tx, run: Run, now: float) -> None:
+    _require_ended(run, "Stop it first with `moorage stop {name}`.")
+    namesakes = (runs.c.project == run.project, runs.c.name == run.name, ~runs.c.deleted)
+    for each in runs.where(
+        tx, *namesakes, runs.c.created_at <= run.created_at, runs.c.ended_at.is_not(None)
+    ):
+        runs.update(tx, replace(each, deleted=True, listed=False, finished_at=None))
+    events.record(tx, run.project, now, f"Run {run.name} is deleted", run.target)
+
+
+def _require_ended(run: Run, next_step: str) -> None:
+    if run.ended_at is None:
+        raise UserError(
+            grpc.StatusCode.FAILED_PRECONDITION,
+            "RUN_ACTIVE",
+            f"Run {run.name} has not finished. {next_step.format(name=run.name)}",
+            {"run": run.name},
+        )

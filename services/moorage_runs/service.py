@@ -1,0 +1,30 @@
+"""Puts the runs service together."""
+
+from functools import partial
+
+from moorage.v1.fleet_pb2_grpc import FleetServiceStub
+from moorage.v1.jobs_pb2 import WatchJobsRequest
+from moorage.v1.jobs_pb2_grpc import JobServiceStub
+from moorage_kit.peers import follow_hints
+from moorage_kit.service import Service, Surroundings
+from moorage_runs.api import RunApi
+from moorage_runs.run_steps import RunDriver
+from moorage_runs.tables import runs
+
+
+def build(world: Surroundings, default_image: str) -> Service:
+    jobs = JobServiceStub(world.channel_to("jobs"))
+    # Only for plans. All that is held goes through jobs.
+    fleet = FleetServiceStub(world.channel_to("fleet"))
+    run_loop = world.reconciler(runs, partial(RunDriver, world, jobs, default_image))
+    return Service(
+        RunApi(world, jobs, fleet, default_image),
+        reconcilers=[run_loop],
+        background=[
+            lambda: follow_hints(
+                lambda: jobs.WatchJobs(WatchJobsRequest()),
+                lambda hints: hints.run_ids,
+                run_loop.wake,
+            )
+        ],
+    )

@@ -1,0 +1,54 @@
+"""A run's spec on its way in and out: read, checked, compared, and stripped of secrets."""
+
+from functools import partial
+
+from moorage import config
+from moorage.config.rules import check_run_spec
+from moorage.v1.runs_pb2 import PlanRunRequest, SubmitRunRequest
+from moorage.v1.spec_pb2 import RunSpec
+from moorage_kit.configurations import read_configuration
+from moorage_kit.errors import invalid_configuration, invalid_request
+from moorage_runs.workloads import PYTHON_PLACEHOLDER, image_for
+
+
+async def spec_in(request: PlanRunRequest | SubmitRunRequest, default_image: str) -> RunSpec:
+    if request.HasField("configuration"):
+        sent = request.configuration
+        to_spec = partial(
+            config.to_run_spec, args=sent.args, environ=sent.env, archives=sent.archives
+        )
+        spec = await read_configuration(sent, to_spec)
+    elif request.HasField("spec"):
+        spec = request.spec
+        if problems := check_run_spec(spec):
+            raise invalid_configuration(problems)
+    else:
+        raise invalid_request("Give either `spec` or `configuration`.")
+    if spec.python and image_for(spec, default_image) and PYTHON_PLACEHOLDER not in default_image:
+        raise invalid_configuration(
+            [
+                f"python: this job needs a container, and the server's `default_image`, "
+                f"{default_image}, has one Python only. Name an `image`, or leave `python` out."
+            ]
+        )
+    return spec
+
+
+def without_secrets(spec: RunSpec) -> RunSpec:
+    shown = RunSpec()
+    shown.CopyFrom(spec)
+    if shown.HasField("registry_auth"):
+        shown.registry_auth.ClearField("password")
+    if shown.repo.HasField("remote"):
+        shown.repo.remote.ClearField("token")
+        shown.repo.remote.ClearField("private_key")
+    for variable in shown.env:
+        # A password may have come from a variable, through `${{ env.NAME }}`.
+        if variable.literal or variable.value == spec.registry_auth.password:
+            variable.ClearField("value")
+    return shown
+
+
+def changed_fields(old: RunSpec, new: RunSpec) -> list[str]:
+    names = [field.name for field in RunSpec.DESCRIPTOR.fields]
+    return [name for name in names if getattr(old, name) != getattr(new, name)]

@@ -1,0 +1,73 @@
+from dataclasses import dataclass
+
+import sqlalchemy as sa
+
+from moorage.v1.common_pb2 import Cause, Target
+from moorage.v1.jobs_pb2 import Gang
+from moorage.v1.spec_pb2 import RunSpec
+from moorage_kit.events import events_table
+from moorage_kit.replicas import replicas_table
+from moorage_kit.rows import Proto, Row, Rows, reconciled_table
+
+RUN_NEWS = "run"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Row):
+    name: str
+    # Without secrets, for showing.
+    spec: RunSpec
+    # Whole and encrypted. It is dropped when the run ends.
+    sealed_spec: bytes | None
+    # Its jobs: as planned until the jobs service has them, and then as last seen there.
+    gang: Gang
+    gang_created: bool = False
+    cause: Cause | None = None
+    abort: bool = False
+    exit_code: int | None = None
+    # When it reached a final status. The row is reopened once more if the run is deleted.
+    ended_at: float | None = None
+    # False once it is deleted, or a later run has taken its name.
+    listed: bool = True
+    deleted: bool = False
+
+    @property
+    def target(self) -> Target:
+        return Target(type="run", id=self.id, name=self.name)
+
+
+metadata = sa.MetaData()
+replicas_table(metadata)
+events_table(metadata)
+
+_LISTED = sa.text("listed")
+
+runs = Rows(
+    reconciled_table(
+        "runs",
+        metadata,
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("spec", Proto(RunSpec), nullable=False),
+        sa.Column("sealed_spec", sa.LargeBinary),
+        sa.Column("gang", Proto(Gang), nullable=False),
+        sa.Column("gang_created", sa.Boolean, nullable=False),
+        sa.Column("cause", Proto(Cause)),
+        sa.Column("abort", sa.Boolean, nullable=False),
+        sa.Column("exit_code", sa.Integer),
+        sa.Column("ended_at", sa.Double),
+        sa.Column("listed", sa.Boolean, nullable=False),
+        sa.Column("deleted", sa.Boolean, nullable=False),
+        sa.Index("runs_by_name", "project", "name"),
+        sa.Index("runs_by_age", "project", "created_at", "id"),
+        sa.Index(
+            "runs_listed_once",
+            "project",
+            "name",
+            unique=True,
+            sqlite_where=_LISTED,
+            postgresql_where=_LISTED,
+        ),
+    ),
+    Run,
+    news=lambda tx, run: tx.announce(RUN_NEWS, run.id),
+)

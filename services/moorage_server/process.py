@@ -1,0 +1,167 @@
+"""Runs some of the services on one port, and relays calls for the others."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+from random import Random
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+import moorage_backends.service
+import moorage_fleet.service
+import moorage_jobs.service
+import moorage_runs.service
+from moorage.v1 import backends_pb2, common_pb2, fleet_pb2, jobs_pb2, runs_pb2
+from moorage_backends.adapter import Adapters
+from moorage_kit import peers
+from moorage_kit.blobs import BlobStore
+from moorage_kit.clock import Clock
+from moorage_kit.database import Database, SqliteDatabase
+from moorage_kit.keys import Keys
+from moorage_kit.migrations import migrate, schema_of
+from moorage_kit.replicas import Replica
+from moorage_kit.service import Service, Surroundings
+from moorage_kit.serving import Gate, serve
+from moorage_kit.timeouts import Timeouts
+from moorage_server.home import exclusively
+
+SERVICES = {
+    "runs": runs_pb2.DESCRIPTOR.services_by_name["RunService"],
+    "jobs": jobs_pb2.DESCRIPTOR.services_by_name["JobService"],
+    "fleet": fleet_pb2.DESCRIPTOR.services_by_name["FleetService"],
+    "backends": backends_pb2.DESCRIPTOR.services_by_name["BackendService"],
+}
+
+_STOP_GRACE_S = 0.1
+_LEAVE_LIMIT_S = 2
+
+
+class CannotStart(Exception):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    home: Path
+    keys: Keys
+    # Its keys are the projects.
+    adapters: Adapters
+    default_image: str
+    services: Sequence[str] = tuple(SERVICES)
+    port: int = 0
+    # By service. One that has no URL keeps a SQLite file in the home.
+    database_urls: Mapping[str, str] = field(default_factory=dict)
+    # Of the services that run elsewhere.
+    addresses: Mapping[str, str] = field(default_factory=dict)
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    clock: Clock = field(default_factory=Clock)
+    random: Random = field(default_factory=Random)
+
+
+@asynccontextmanager
+async def serving(plan: Plan) -> AsyncIterator[str]:
+    """Yields the address once calls are answered."""
+    async with AsyncExitStack() as stack:
+        server = grpc.aio.server(options=peers.SERVER_OPTIONS)
+        address = _listen(server, plan.port)
+        channels = {}
+        for name in SERVICES:
+            # Services in one process still talk over gRPC, so that there is one path to test.
+            channel = peers.open_channel(address if name in plan.services else plan.addresses[name])
+            channels[name] = await stack.enter_async_context(channel)
+        gate, work = Gate(plan.keys, list(plan.adapters)), []
+        for name, descriptor in SERVICES.items():
+            if name not in plan.services:
+                peers.relay(server, descriptor, name, channels[name])
+                continue
+            db = await _open_database(plan, name, stack)
+            service = await _build(plan, name, db, channels)
+            serve(server, descriptor, service.api, gate)
+            replica = Replica(
+                db, [loop.rows for loop in service.reconcilers], plan.timeouts.lease_s
+            )
+            await replica.join()
+            stack.push_async_callback(_leave, replica)
+            work += [db.relay_hints, replica.stay, *(loop.run for loop in service.reconcilers)]
+            work += service.background
+        await _add_health_and_reflection(server, plan.services)
+        await server.start()
+        stack.push_async_callback(server.stop, _STOP_GRACE_S)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(run()) for run in work]
+            yield address
+            for task in tasks:
+                task.cancel()
+
+
+def _listen(server: grpc.aio.Server, port: int) -> str:
+    try:
+        return f"127.0.0.1:{server.add_insecure_port(f'127.0.0.1:{port}')}"
+    except RuntimeError:
+        raise CannotStart(f"Cannot listen on port {port}. Free it, or choose another.") from None
+
+
+async def _open_database(plan: Plan, name: str, stack: AsyncExitStack) -> Database:
+    db: Database
+    if url := plan.database_urls.get(name):
+        # Only those who use PostgreSQL pay for importing its driver.
+        from moorage_kit.postgres import PostgresDatabase
+
+        db = PostgresDatabase(url, schema_of(name))
+    else:
+        (plan.home / "db").mkdir(mode=0o700, exist_ok=True)
+        stack.enter_context(exclusively(plan.home / "db" / f"{name}.lock"))
+        db = SqliteDatabase(plan.home / "db" / f"{name}.sqlite")
+    stack.push_async_callback(db.close)
+    try:
+        await migrate(db, name, Path(str(files(f"moorage_{name}") / "migrations")))
+    except Exception as error:
+        cause = getattr(error, "orig", None) or error
+        raise CannotStart(f"Cannot open the database of the {name} service: {cause}") from error
+    return db
+
+
+async def _build(
+    plan: Plan, name: str, db: Database, channels: Mapping[str, grpc.aio.Channel]
+) -> Service:
+    token = plan.keys.token_of(common_pb2.Caller.Value(f"CALLER_{name.upper()}"))
+    world = Surroundings(
+        db=db,
+        clock=plan.clock,
+        random=plan.random,
+        timeouts=plan.timeouts,
+        keys=plan.keys,
+        blobs=BlobStore(plan.home / "blobs"),
+        channel_to=lambda other: peers.as_caller(channels[other], other, token),
+    )
+    match name:
+        case "runs":
+            return moorage_runs.service.build(world, plan.default_image)
+        case "jobs":
+            return moorage_jobs.service.build(world)
+        case "fleet":
+            return moorage_fleet.service.build(world)
+        case _:
+            return await moorage_backends.service.build(world, plan.adapters)
+
+
+async def _leave(replica: Replica) -> None:
+    # If the database is away, the leases lapse by themselves.
+    with suppress(Exception):
+        await asyncio.wait_for(replica.leave(), _LEAVE_LIMIT_S)
+
+
+async def _add_health_and_reflection(server: grpc.aio.Server, services: Sequence[str]) -> None:
+    checker = health.aio.HealthServicer()
+    for name in services:
+        await checker.set(SERVICES[name].full_name, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    names = [descriptor.full_name for descriptor in SERVICES.values()]
+    reflection.enable_server_reflection(
+        [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )

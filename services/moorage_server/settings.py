@@ -1,0 +1,125 @@
+"""The server's settings: `server.yml` for what it offers, and the environment for where it runs."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from moorage import config
+from moorage.config.base import Section
+from moorage.config.source import Fault
+from moorage.config.values import parse_duration, parse_size
+from moorage.v1.resources_pb2 import Gpu
+from moorage_kit.serving import DEFAULT_PROJECT
+from moorage_kit.timeouts import Timeouts
+
+Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
+Size = Annotated[float, BeforeValidator(parse_size), Field(gt=0)]
+
+
+def _supported(backend: object) -> object:
+    kind = backend.get("type", "local") if isinstance(backend, dict) else "local"
+    if kind != "local":
+        raise ValueError(f"the backend `{kind}` is not supported yet; there is only `local`")
+    return backend
+
+
+def _parse_gpu(text: str) -> Gpu:
+    name, _, size = (part.strip() for part in text.partition(":"))
+    if not name or not size:
+        raise ValueError("write one GPU as NAME:SIZE, such as `H100:80GB`")
+    return Gpu(
+        vendor="nvidia", name=name.replace(" ", ""), memory_gb=parse_size(size), declared=True
+    )
+
+
+def _is_gpu(text: str) -> str:
+    _parse_gpu(text)
+    return text
+
+
+class LocalBackend(Section):
+    type: Literal["local"]
+    max_instances: int = Field(32, ge=0, le=1000)
+    cpu: int | None = Field(None, ge=1, le=1024)
+    memory: Size | None = None
+    gpus: list[Annotated[str, AfterValidator(_is_gpu)]] | None = Field(None, max_length=64)
+
+    def declared_gpus(self) -> list[Gpu] | None:
+        if self.gpus is None:
+            return None
+        gpus = list(map(_parse_gpu, self.gpus))
+        for index, gpu in enumerate(gpus):
+            gpu.index = index
+        return gpus
+
+
+class Project(Section):
+    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,49}$")
+    backends: list[Annotated[LocalBackend, BeforeValidator(_supported)]] | None = None
+
+    def _faults(self) -> Iterator[Fault]:
+        if len(self.backends or ()) > 1:
+            yield Fault(("backends", 1), "`local` is listed twice")
+
+
+class TimeoutSettings(Section):
+    search: Duration = Timeouts.search_s
+    boot: Duration = Timeouts.boot_s
+    pull_stall: Duration = Timeouts.pull_stall_s
+    unreachable: Duration = Timeouts.unreachable_s
+    settle: Annotated[float, BeforeValidator(parse_duration)] = Timeouts.settle_s
+    sweep: Duration = Timeouts.sweep_s
+    max_backoff: Duration = Timeouts.max_backoff_s
+    trouble: Duration = Timeouts.trouble_s
+    lease: Duration = Timeouts.lease_s
+
+    def resolved(self) -> Timeouts:
+        return Timeouts(**{f"{name}_s": seconds for name, seconds in self})
+
+
+class ServerFile(Section):
+    projects: list[Project] = Field(default_factory=list)
+    timeouts: TimeoutSettings = Field(default_factory=TimeoutSettings)
+    default_image: str = "python:{python}"
+
+    def _faults(self) -> Iterator[Fault]:
+        names = [project.name for project in self.projects]
+        for position, name in enumerate(names):
+            if name in names[:position]:
+                yield Fault(("projects", position, "name"), f"the project `{name}` is listed twice")
+
+    def all_projects(self) -> list[Project]:
+        has_main = any(project.name == DEFAULT_PROJECT for project in self.projects)
+        return self.projects if has_main else [Project(name=DEFAULT_PROJECT), *self.projects]
+
+
+def read_server_file(home: Path) -> ServerFile:
+    path = home / "server.yml"
+    return config.read_model(path, ServerFile) if path.exists() else ServerFile()
+
+
+class Environment(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="MOORAGE_", env_ignore_empty=True)
+
+    server_key: SecretStr | None = None
+    admin_token: SecretStr | None = None
+    database_url: SecretStr | None = None
+    runs_database_url: SecretStr | None = None
+    jobs_database_url: SecretStr | None = None
+    fleet_database_url: SecretStr | None = None
+    backends_database_url: SecretStr | None = None
+    runs_address: str | None = None
+    jobs_address: str | None = None
+    fleet_address: str | None = None
+    backends_address: str | None = None
+
+    def database_url_of(self, service: str) -> str | None:
+        url: SecretStr | None = getattr(self, f"{service}_database_url") or self.database_url
+        return url.get_secret_value() if url else None
+
+    def address_of(self, service: str) -> str | None:
+        address: str | None = getattr(self, f"{service}_address")
+        return address
