@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from moorage_cli.terminal import harmless, say
@@ -50,6 +50,10 @@ class Display:
             yield
         finally:
             self.waiting(None)
+
+    def spinning(self, step: str) -> AbstractContextManager[None]:
+        """For a step that is of no interest in a log."""
+        return self.during(step if sys.stderr.isatty() else None)
 
     def notice(self, message: str, *, label: str = "", color: str | None = None) -> None:
         with self._lock:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def apply(client: Client, configuration: Configuration, choices: Choices) -> None:
-    with display.during("Making the plan"):
+    with display.spinning("Making the plan"):
         plan = client.fleets.plan(configuration, max_offers=choices.max_offers)
     if plan.changed or choices.force:
         show_fleet(plan, client.project, choices.verbose)

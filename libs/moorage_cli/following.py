@@ -49,7 +49,7 @@ class Follower:
         except UnavailableError as error:
             name = self._run.name
             advice = f"Run {name} goes on; `moorage logs -f {name}` follows it again."
-            raise UnavailableError(f"{error.message} {advice}", error.reason) from error
+            raise UnavailableError(f"{error.message}\n{advice}", error.reason) from error
         return self._end.result()
 
     def _watch(self) -> Run:
@@ -84,8 +84,8 @@ def attach(run: Run) -> int:
             ended = _stop(run, follower, abort=False)
     except KeyboardInterrupt:
         display.notice(
-            f"Detached. Run {run.name} goes on: `moorage logs -f {run.name}` follows it, and "
-            f"`moorage stop {run.name}` stops it."
+            f"Detached. Run {run.name} goes on.\n"
+            f"`moorage logs -f {run.name}` follows it, and `moorage stop {run.name}` stops it."
         )
         return EXIT_INTERRUPTED
     report(ended)

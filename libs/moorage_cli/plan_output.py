@@ -55,7 +55,7 @@ def show_run(plan: RunPlan[Run], project: str, verbose: bool) -> None:
     table = tables.choices(plan.choices)
     _show(facts, table, plan.total_choices, plan.backend_errors)
     if plan.why_none and plan.active is None:
-        say(plan.why_none, label="No capacity:", color="yellow")
+        warn(plan.why_none)
 
 
 def show_fleet(plan: FleetPlan[FleetHandle], project: str, verbose: bool) -> None:
@@ -74,7 +74,7 @@ def show_fleet(plan: FleetPlan[FleetHandle], project: str, verbose: bool) -> Non
         "Idle duration": wording.limit(spec.idle_duration),
     }
     _show(facts, tables.offers(offers), offers.total, offers.backend_errors)
-    if offers.why_none and plan.changed:
+    if offers.why_none:
         say(offers.why_none, label="No offers:", color="yellow")
 
 

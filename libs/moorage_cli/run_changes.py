@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def apply(client: Client, configuration: Configuration, inputs: RunInputs, choices: Choices) -> int:
     """Returns the exit code."""
-    with display.during("Making the plan"):
+    with display.spinning("Making the plan"):
         plan = client.runs.plan(configuration, max_choices=choices.max_offers, **inputs)
     active = plan.active
     if active and not (plan.changed_fields or choices.force or active.status == "terminating"):
@@ -48,6 +48,6 @@ def _question(plan: RunPlan[Run]) -> str:
     changes = f", and differs in: {', '.join(plan.changed_fields)}" if plan.changed_fields else ""
     say(f"Run {plan.active.name} is {plan.active.status}{changes}.")
     if plan.why_none:
-        # The plan counts the blocks that the active run is about to free.
-        say(plan.why_none, label="No capacity while it runs:", color="yellow")
+        # The blocks that the active run is about to free count as busy in the plan.
+        say(plan.why_none, label="While it runs:", color="yellow")
     return "Stop it and start again?"

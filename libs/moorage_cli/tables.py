@@ -24,10 +24,8 @@ _SHORT_REASONS = {
 
 def runs(items: Sequence[Run], verbose: bool) -> Table:
     table = Table(["NAME", "STATUS", "INSTANCE", "RESOURCES", "PRICE", "AGE"])
-    if verbose:
-        table.headers += ["BACKEND", "REASON"]
-    else:
-        table.optional = ("INSTANCE", "RESOURCES")
+    table.headers += ["BACKEND"] if verbose else []
+    table.optional = ("RESOURCES", "AGE") if verbose else ("INSTANCE", "RESOURCES")
     for run in items:
         job = next(iter(run.jobs), None)
         offer = job.offer if job else None
@@ -39,10 +37,12 @@ def runs(items: Sequence[Run], verbose: bool) -> Table:
             wording.price(offer),
             wording.age(run.submitted_at),
         ]
-        table.rows.append([*row, wording.place(offer), run.reason or ""] if verbose else row)
+        table.rows.append([*row, wording.place(offer)] if verbose else row)
         if run.waiting_for:
             table.notes.append(f"{run.name}: {run.waiting_for}")
-        elif run.status == "failed" and (verbose or len(items) == 1):
+        elif verbose and run.reason and run.status != "done":
+            table.notes.append(f"{run.name} ({run.reason}): {run.message}")
+        elif run.status == "failed" and len(items) == 1:
             table.notes.append(f"{run.name}: {run.message}")
     return table
 
@@ -57,18 +57,18 @@ def _run_status(run: Run) -> str:
 
 def fleets(items: Sequence[FleetHandle], verbose: bool) -> Table:
     table = Table(["NAME", "STATUS", "NODES", "BLOCKS", "BACKEND", "RESOURCES", "PRICE", "AGE"])
-    if verbose:
-        table.headers += ["ADDRESS", "MACHINE"]
-    else:
-        table.optional = ("AGE", "NODES", "BACKEND")
+    table.optional = ("AGE", "NODES", "BACKEND")
     for fleet in items:
         nodes = wording.node_range(fleet.min_nodes, fleet.max_nodes)
         row = [fleet.name, fleet.status, nodes, "", "", "", "", wording.age(fleet.created_at)]
-        table.rows.append([*row, "", ""] if verbose else row)
+        table.rows.append(row)
         if fleet.waiting_for:
             table.notes.append(f"{fleet.name}: {fleet.waiting_for}")
         for instance in fleet.instances:
-            table.rows.append(_instance_row(instance)[: len(table.headers)])
+            table.rows.append(_instance_row(instance))
+            if verbose and instance.machine_id:
+                address = f" at {instance.address}" if instance.address else ""
+                table.notes.append(f"{instance.name}: machine {instance.machine_id}{address}")
             if note := instance.waiting_for or (instance.message if verbose else None):
                 table.notes.append(f"{instance.name}: {note}")
     return table
@@ -85,8 +85,6 @@ def _instance_row(instance: Instance) -> list[str]:
         wording.hardware(offer.hardware if offer else None),
         wording.price(offer),
         wording.age(instance.created_at),
-        instance.address or "",
-        instance.machine_id or "",
     ]
 
 

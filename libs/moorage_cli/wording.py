@@ -18,7 +18,7 @@ def hardware(item: Hardware | None) -> str:
 
 
 def _gb(size_gb: float) -> str:
-    return f"{round(size_gb, 1 if size_gb < 10 else None):g}GB"
+    return f"{round(size_gb, 1 if size_gb < 100 else None):g}GB"
 
 
 def price(offer: Offer | None) -> str:

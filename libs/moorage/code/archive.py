@@ -18,8 +18,6 @@ from moorage.errors import InvalidInputError
 LIMIT_BYTES = 4 * 2**30
 CHUNK_BYTES = 2**20
 
-# Not zero: zip, and so building a wheel from the code, refuses times before 1980.
-_FIXED_TIME = 946_684_800
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 
 
@@ -138,7 +136,6 @@ def format_size(size_bytes: int) -> str:
 def _member(entry: Entry) -> Iterator[bytes]:
     """One entry's header and data. TarFile is of no use here: it cannot pause inside a file."""
     header = tarfile.TarInfo(f"content/{entry.name}" if entry.name else "content")
-    header.mtime = _FIXED_TIME
     header.mode = 0o755
     if stat.S_ISDIR(entry.mode):
         header.type = tarfile.DIRTYPE

@@ -18,7 +18,9 @@ from moorage.v1 import fleet_pb2 as api
 if TYPE_CHECKING:
     from moorage.config import Configuration
 
-_PLANNED_ENDS = (
+_MAKING_ROOM = "room"  # The one wait of an active fleet that ends by itself.
+_NO_FAILURE = (
+    common_pb2.REASON_UNSPECIFIED,
     common_pb2.REASON_IDLE_TIMEOUT,
     common_pb2.REASON_TERMINATED_BY_USER,
     common_pb2.REASON_FLEET_SPEC_MISMATCH,
@@ -76,38 +78,46 @@ def watch(
 
 async def wait(session: Session, before: FleetState, timeout_seconds: float | None) -> api.Fleet:
     fleet = before
+    starting = _starting(before)
     with suppress(WaitTimeoutError):
         async with aclosing(watch(session, before.id, timeout_seconds)) as changes:
             async for change in changes:
                 fleet = FleetState(change.fleet)
-                if await _has_settled(session, before, fleet):
+                starting |= _starting(fleet)
+                if fleet.status == "terminated" and before.status == "active":
+                    raise ConflictError(f"Fleet {fleet.name} was deleted.", "FLEET_NOT_READY")
+                if fleet.status == "terminated":
+                    return change.fleet
+                if not _is_at_rest(fleet) or change.fleet.waiting_for.kind == _MAKING_ROOM:
+                    continue
+                if len(fleet.instances) < fleet.target_nodes:
+                    await _raise_if_short(session, fleet, starting)
+                if len(fleet.instances) >= fleet.min_nodes:
                     return change.fleet
     raise WaitTimeoutError(
         f"Fleet {fleet.name} has not settled after {timeout_seconds} s.", "WAIT_TIMED_OUT"
     )
 
 
-async def _has_settled(session: Session, before: FleetState, fleet: FleetState) -> bool:
-    if fleet.status == "terminated" and before.status == "active":
-        raise ConflictError(f"Fleet {fleet.name} was deleted.", "FLEET_NOT_READY")
-    if fleet.status != "active":
-        return fleet.status == "terminated"
-    ready = sum(instance.status in ("idle", "busy") for instance in fleet.instances)
-    if ready < len(fleet.instances):
-        return False
-    if ready >= fleet.target_nodes:
-        return True
-    # Short of its target, with nothing under way. The stream leaves out the instances that failed.
-    cause = fleet.waiting_for or _latest_failure(await get(session, fleet.id, True))
-    if cause:
+def _starting(fleet: FleetState) -> set[str]:
+    return {each.id for each in fleet.instances if each.status in ("pending", "provisioning")}
+
+
+def _is_at_rest(fleet: FleetState) -> bool:
+    return fleet.status == "active" and all(i.status in ("idle", "busy") for i in fleet.instances)
+
+
+async def _raise_if_short(session: Session, fleet: FleetState, starting: set[str]) -> None:
+    """A fleet may also be under its target for no fault, as when instances have idled out."""
+    why = fleet.waiting_for
+    if why is None:
+        # The stream leaves out the instances that have ended.
+        for instance in (await get(session, fleet.id, True)).instances:
+            if instance.id in starting and instance.cause.reason not in _NO_FAILURE:
+                why = f"{instance.name} ended: {instance.cause.message.removesuffix('.')}"
+    if why:
         raise ConflictError(
-            f"Fleet {fleet.name} has {ready} of {fleet.target_nodes} instances. {cause}",
+            f"Fleet {fleet.name} is not ready: {why}. "
+            f"The fleet stays until `moorage fleet delete {fleet.name}`.",
             "FLEET_NOT_READY",
         )
-    return ready >= fleet.min_nodes
-
-
-def _latest_failure(fleet: api.Fleet) -> str | None:
-    ended = [instance.cause for instance in fleet.instances if instance.HasField("cause")]
-    cause = max(ended, key=lambda cause: cause.time.ToNanoseconds(), default=None)
-    return cause.message if cause and cause.reason not in _PLANNED_ENDS else None

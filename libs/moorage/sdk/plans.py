@@ -54,7 +54,7 @@ class RunPlan(Generic[AnyRun]):
 
 
 class FleetPlan(Generic[AnyFleet]):
-    """`existing` is the fleet of that name, whose instances may have to be replaced."""
+    """`existing` is the fleet of that name, and `changed` whether applying would do anything."""
 
     def __init__(self, answer: fleet_pb2.PlanFleetResponse, existing: AnyFleet | None) -> None:
         self.name: str | None = answer.spec.name or None
@@ -66,5 +66,11 @@ class FleetPlan(Generic[AnyFleet]):
             answer.backend_errors,
         )
         self.existing = existing
-        self.changed: bool = existing is None or answer.existing.spec != answer.spec
+        staying = [i for i in answer.existing.instances if not i.HasField("cause")]
+        self.changed: bool = (
+            existing is None
+            or existing.is_default
+            or answer.existing.spec != answer.spec
+            or len(staying) < answer.spec.nodes.target
+        )
         self.replaces_instances: bool = answer.replaces_instances

@@ -91,8 +91,9 @@ async def wait(session: Session, run_id: str, timeout_seconds: float | None) -> 
         latest = await get(session, run_id)
     run = RunState(latest)
     if not run.finished:
-        message = f"Run {run.name} is still {run.status} after {timeout_seconds} s."
-        raise WaitTimeoutError(f"{message} {run.waiting_for or ''}".rstrip(), "WAIT_TIMED_OUT")
+        why = f": {run.waiting_for}" if run.waiting_for else ""
+        message = f"Run {run.name} is still {run.status} after {timeout_seconds} s{why}."
+        raise WaitTimeoutError(message, "WAIT_TIMED_OUT")
     return latest
 
 

@@ -46,8 +46,7 @@ def event(
     if not events:
         say("No events.")
     for item in events:
-        subject = "".join(f"[{target.type} {target.name}] " for target in item.targets[:1])
-        print(harmless(f"{item.time.astimezone():%Y-%m-%d %H:%M:%S} {subject}{item.message}"))
+        print(harmless(f"{item.time.astimezone():%Y-%m-%d %H:%M:%S}  {item.message}"))
 
 
 def _parse_since(text: str) -> datetime:

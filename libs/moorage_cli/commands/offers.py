@@ -69,7 +69,7 @@ def offer(
     for error in offers.backend_errors:
         warn(error)
     if not offers:
-        say(offers.why_none or "", label="No offers.")
+        say(offers.why_none or "", label="No offers:")
         return
     print(tables.offers(offers).render())
     if offers.total > len(offers):

@@ -68,7 +68,7 @@ def test_members_are_sorted_and_carry_only_the_executable_bit(tmp_path):
     write(tmp_path, {"z": "", "run.sh": "", "dir/a": ""})
     (tmp_path / "run.sh").chmod(0o4710)
     with opened(Source(tmp_path)) as archive:
-        assert [(m.name, m.mode, m.uid, m.uname) for m in archive] == [
+        assert [(m.name, m.mode, m.uid + m.gid + m.mtime, m.uname) for m in archive] == [
             ("content", 0o755, 0, ""),
             ("content/dir", 0o755, 0, ""),
             ("content/dir/a", 0o644, 0, ""),
