@@ -57,6 +57,10 @@ class _CallerChannel:
             self._service, method(request, metadata=self._metadata, timeout=_CALL_TIMEOUT_S)
         )
 
+    def stream_unary(self, path: str, **codecs: Any) -> Callable[[Any], Any]:
+        method = self._channel.stream_unary(path, **codecs)
+        return lambda requests: _answer(self._service, method(requests, metadata=self._metadata))
+
     def unary_stream(self, path: str, **codecs: Any) -> Callable[[Any], Any]:
         method = self._channel.unary_stream(path, **codecs)
         return lambda request: _answers(self._service, method(request, metadata=self._metadata))

@@ -1,0 +1,95 @@
+"""What every test shares: a clean environment, PostgreSQL, and the account of what was left out."""
+
+import os
+import shutil
+import subprocess
+from collections import Counter
+from functools import cache
+
+import pytest
+
+from tests.support.homes import Home, SplitHome
+from tests.support.postgres import Postgres, server_programs
+
+for name in [name for name in os.environ if name.startswith(("MOORAGE_", "DSTACK_"))]:
+    del os.environ[name]
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
+os.environ["GRPC_VERBOSITY"] = "NONE"
+# Tests start hundreds of interpreters, and each would compile the product again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+IN_CI = os.environ.get("CI", "").lower() in ("1", "true")
+
+
+@cache
+def lack(marker):
+    """What this machine lacks for the tests with a marker, if anything."""
+    if marker == "postgres" and server_programs() is None:
+        return "needs PostgreSQL's initdb and pg_ctl"
+    if marker == "docker":
+        if (
+            not shutil.which("docker")
+            or subprocess.run(["docker", "info"], capture_output=True, check=False).returncode
+        ):
+            return "needs a Docker engine"
+        if missing := [
+            p for p in ("busybox", "docker-registry", "htpasswd") if not shutil.which(p)
+        ]:
+            return (
+                f"needs {', '.join(missing)}, to build and serve Docker images without a registry"
+            )
+    return None
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers():
+        if reason := lack(marker.name):
+            pytest.skip(reason)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if IN_CI and report.skipped:
+        report.outcome = "failed"
+        report.longrepr = f"CI leaves nothing out, and this test {report.longrepr[2]}"
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped)
+    for reason, count in reasons.items():
+        terminalreporter.write_line(
+            f"LEFT OUT: {count} tests, each of which {reason}.", yellow=True
+        )
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def database_url(request):
+    """Runs a test on both databases. None stands for SQLite."""
+    if request.param == "postgres":
+        return request.getfixturevalue("postgres").new_database()
+    return None
+
+
+@pytest.fixture
+def home(tmp_path):
+    home = Home(tmp_path)
+    yield home
+    home.close()
+
+
+@pytest.fixture
+def split_home(tmp_path, database_url):
+    home = SplitHome(tmp_path, database_url)
+    home.start()
+    yield home
+    home.close()

@@ -1,0 +1,65 @@
+"""A throw-away PostgreSQL server on loopback."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tests.support.waiting import free_port
+
+
+def server_programs():
+    """The directory of initdb and pg_ctl, which Debian keeps off the path."""
+    on_path = shutil.which("initdb")
+    found = (
+        [Path(on_path).resolve()] if on_path else Path("/usr/lib/postgresql").glob("*/bin/initdb")
+    )
+    initdb = max(found, default=None)
+    return initdb and initdb.parent
+
+
+class Postgres:
+    def __init__(self, *, durable=False):
+        self.port = free_port()
+        self._durable = durable
+        self._numbers = itertools.count()
+        # PostgreSQL refuses to run as root.
+        self._user = "nobody" if os.geteuid() == 0 else None
+
+    def __enter__(self):
+        self._directory = Path(tempfile.mkdtemp(prefix="moorage-postgres-"))
+        if self._user:
+            shutil.chown(self._directory, self._user)
+        self._run("initdb", "-D", "data", "-U", "moorage", "-A", "trust", "-E", "UTF8", "--no-sync")
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        shutil.rmtree(self._directory)
+
+    def start(self):
+        options = f"-p {self.port} -h 127.0.0.1 -k '' -N 200 -c fsync={self._durable}"
+        self._run("pg_ctl", "-D", "data", "-l", "log", "-o", options, "-w", "start")
+
+    def stop(self):
+        self._run("pg_ctl", "-D", "data", "-m", "fast", "-w", "stop")
+
+    def new_database(self):
+        name = f"test{next(self._numbers)}"
+        self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "moorage", name)
+        return f"postgresql://moorage@127.0.0.1:{self.port}/{name}"
+
+    def _run(self, program, *arguments):
+        done = subprocess.run(
+            [server_programs() / program, *arguments],
+            cwd=self._directory,
+            user=self._user,
+            env={"LC_ALL": "C", "PATH": os.environ["PATH"]},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
