@@ -12,13 +12,16 @@ import pytest
 
 @pytest.fixture
 def following(home, tmp_path):
-    """An attached `apply` whose job has printed `before`, and goes on once `go` exists."""
-    commands = ["echo before", f"until [ -e {tmp_path}/go ]; do sleep 0.05; done", "seq 50000"]
+    """An attached `apply` whose job has printed two pieces, and goes on once `go` exists."""
+    wait_for = f"until [ -e {tmp_path}/%s ]; do sleep 0.05; done"
+    commands = ["echo first", wait_for % "seen", "echo second", wait_for % "go", "seq 50000"]
     (tmp_path / "t.yml").write_text(
         json.dumps({"type": "task", "name": "job", "commands": commands})
     )
     with home.spawn("apply", "-y", "-f", tmp_path / "t.yml", bufsize=0) as command:
-        assert command.stdout.readline().strip() == b"before"
+        assert command.stdout.readline().strip() == b"first"
+        (tmp_path / "seen").touch()
+        assert command.stdout.readline().strip() == b"second"
         yield command
         command.kill()
 
@@ -53,7 +56,11 @@ def test_a_follower_does_not_undo_server_stop(home, tmp_path, following):
     assert not (home.path / "server.json").exists()
 
     (tmp_path / "go").touch()
-    assert home.cli("logs", "-f", "job").stdout.split() == ["before", *map(str, range(1, 50001))]
+    assert home.cli("logs", "-f", "job").stdout.split() == [
+        "first",
+        "second",
+        *map(str, range(1, 50001)),
+    ]
 
 
 def test_an_older_server_is_replaced_and_its_followers_go_on(home, tmp_path, following):
@@ -68,15 +75,17 @@ def test_an_older_server_is_replaced_and_its_followers_go_on(home, tmp_path, fol
     assert following.returncode == 0
 
 
-@pytest.mark.parametrize("command", [["ps"], ["server", "stop"]])
-def test_a_stale_records_pid_and_port_are_left_alone(home, command):
+@pytest.mark.parametrize(
+    ("command", "version"), [(["ps"], "99.0"), (["ps"], "0.0.1"), (["server", "stop"], "99.0")]
+)
+def test_a_stale_records_pid_and_port_are_left_alone(home, command, version):
     with (
         socket.create_server(("127.0.0.1", 0)) as port,
         subprocess.Popen(["sleep", "600"]) as other,
     ):
         try:
             address = f"127.0.0.1:{port.getsockname()[1]}"
-            stale = {"address": address, "token": "t", "pid": other.pid, "version": "0.0.1"}
+            stale = {"address": address, "token": "t", "pid": other.pid, "version": version}
             (home.path / "server.lock").touch()
             (home.path / "server.json").write_text(json.dumps(stale))
 

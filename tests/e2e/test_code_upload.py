@@ -1,10 +1,14 @@
 """The user's files, as the job sees them."""
 
+import base64
 import hashlib
 import json
 import os
 import subprocess
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import psutil
 import pytest
 
 import moorage
@@ -101,3 +105,25 @@ def test_too_much_code_is_refused_before_a_server_starts(home, project):
     refused = apply(home, project, "-y", commands=["true"], repos=["."], code=2)
     assert "5 GiB  checkpoint.pt" in refused.stderr
     assert not (home.path / "server.log").exists()
+
+
+def test_a_git_token_from_the_environment_reaches_the_remote_and_nothing_else(home):
+    logins = []
+
+    class Remote(BaseHTTPRequestHandler):
+        def do_GET(self):
+            login = self.headers.get("Authorization", "").removeprefix("Basic ")
+            logins.append(base64.b64decode(login).decode())
+            self.send_response(404 if login else 401)
+            self.send_header("WWW-Authenticate", "Basic")
+            self.end_headers()
+
+    home.write(".dstack.yml", "type: task\ncommands: [ls]\n")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Remote) as remote:
+        threading.Thread(target=remote.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{remote.server_port}/private.git"
+        applied = home.cli("apply", "-y", "-P", url, env={"MOORAGE_GIT_TOKEN": "s3cret"}, code=1)
+        remote.shutdown()
+    assert any("s3cret" in login for login in logins)
+    assert "s3cret" not in applied.stdout + applied.stderr
+    assert "MOORAGE_GIT_TOKEN" not in psutil.Process(home.server["pid"]).environ()

@@ -4,6 +4,7 @@ import ipaddress
 import logging
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
@@ -274,7 +275,8 @@ def _translate(failure: Any, address: str) -> MoorageError:
         if detail.Unpack(info) and info.domain == "moorage":
             return error_type(details, info.reason, info.metadata)
     # A server that dies in mid-answer resets the stream, which gRPC reports under these codes.
-    reset = code in (_CODE.INTERNAL, _CODE.UNKNOWN) and "stream" in details.lower()
+    # And when a call ends under one of its writes, grpc.aio loses the status and blames "Core".
+    reset = code in (_CODE.INTERNAL, _CODE.UNKNOWN) and re.search("(?i)stream|from core", details)
     if error_type is UnavailableError or reset:
         # gRPC's own account ends with the part that people know, such as "Connection refused".
         cause = details.rpartition(": ")[2].rstrip(".")

@@ -179,7 +179,7 @@ async def test_proxy_variables_are_ignored(service, connect, monkeypatch):
 
 async def test_a_broken_upload_starts_again_and_is_not_repeated_later(service, connect, tmp_path):
     (tmp_path / "data").write_bytes(os.urandom(5 * 2**20))
-    breaks = [break_off]
+    breaks = [break_off] * 6  # Some of them land in the middle of a write.
     service.on_first_piece = lambda context: breaks and breaks.pop()(context)
     client = connect(service.address)
     task = moorage.Task(commands=["true"], files=[f"{tmp_path}:code"])
