@@ -18,7 +18,9 @@ async def migrate(db: Database, service: str, directory: Path) -> None:
             # Replicas start together. `Tx.lock` will not do, as the schema may not exist yet.
             lock = sa.func.pg_advisory_xact_lock(sa.func.hashtextextended(schema_of(service), 0))
             tx.execute(sa.select(lock))
-            tx.execute(sa.schema.CreateSchema(schema_of(service), if_not_exists=True))
+            # IF NOT EXISTS would still need the right to create schemas.
+            if not sa.inspect(tx.connection).has_schema(schema_of(service)):
+                tx.execute(sa.schema.CreateSchema(schema_of(service)))
         current = _current_revision(tx)
         if current is not None and current not in revisions:
             raise NewerDatabase(

@@ -28,8 +28,11 @@ class PostgresDatabase(Database):
     def __init__(self, url: str, schema: str) -> None:
         super().__init__()
         self.schema = schema
+        given = sa.make_url(url)
+        # What libpq and hosted databases call `sslmode`, asyncpg calls `ssl`.
+        query = {"ssl" if key == "sslmode" else key: value for key, value in given.query.items()}
         self._engine = create_async_engine(
-            sa.make_url(url).set(drivername="postgresql+asyncpg"),
+            given.set(drivername="postgresql+asyncpg", query=query),
             pool_size=8,
             max_overflow=0,
             hide_parameters=True,

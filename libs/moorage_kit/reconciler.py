@@ -27,6 +27,8 @@ _log = structlog.get_logger()
 # The safety net under lost hints. Nothing relies on it.
 _RESYNC_S = 60
 _TROUBLE = "trouble"
+# Work that is started beside a troubled row must last this long before the trouble counts as over.
+_TRIAL_S = 5
 
 # What a step returns after a commit that leaves it nothing to do.
 WHEN_WOKEN = math.inf
@@ -48,6 +50,7 @@ class Lease(Generic[R]):
         self._rows = rows
         self._signal = signal
         self._companions: set[asyncio.Task[None]] = set()
+        self.spawned_in_trouble = False
 
     async def commit(self, changed: R, also: Callable[[Tx], object] | None = None) -> None:
         """Writes the row, with its event or other writes in the same transaction."""
@@ -77,6 +80,7 @@ class Lease(Generic[R]):
         task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self.wake())
         self._companions.add(task)
+        self.spawned_in_trouble = self.row.trouble is not None
         return task
 
     def failed_companion(self) -> BaseException | None:
@@ -178,7 +182,9 @@ class Reconciler(Generic[R]):
                     # The row cannot even be read, or what ran beside its steps has crashed.
                     failures += 1
                     _log.warning("row failed", table=self._name, id=key, error=describe(error))
-                    await self._clock.sleep(backoff_s(failures, self._timeouts.max_backoff_s))
+                    pause_s = backoff_s(failures, self._timeouts.max_backoff_s)
+                    signal.clear()
+                    await self._clock.wait(signal, self._clock.now() + pause_s)
                     signal.set()
         finally:
             del self._signals[key]
@@ -186,7 +192,7 @@ class Reconciler(Generic[R]):
     async def _hold(self, lease: Lease[R], signal: asyncio.Event) -> None:
         """Steps a row until it is finished or another replica's."""
         driver = self._driver_for(lease)
-        failures = 0
+        failures, trial_ends_at = 0, self._clock.now() + _TRIAL_S
         try:
             while lease.row.finished_at is None:
                 row, began_at = lease.row, self._clock.now()
@@ -195,10 +201,15 @@ class Reconciler(Generic[R]):
                     raise crash
                 try:
                     due_at = await driver.step(row)
-                    await self._clear_trouble(lease)
+                    # Or else work that crashes soon after each start would renew the deadline.
+                    on_trial = lease.spawned_in_trouble and began_at < trial_ends_at
+                    if not on_trial:
+                        await self._clear_trouble(lease)
                     failures = 0
                     if due_at is None and lease.row is not row and not signal.is_set():
                         continue
+                    if on_trial:
+                        due_at = trial_ends_at if due_at is None else min(due_at, trial_ends_at)
                 except Superseded:
                     due_at = self._clock.now()
                 except Exception as error:

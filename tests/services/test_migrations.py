@@ -1,0 +1,102 @@
+"""The migrations build the tables that the code uses, whoever runs them first."""
+
+import asyncio
+import importlib
+from importlib.resources import files
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from moorage_kit.database import SqliteDatabase
+from moorage_kit.migrations import migrate, schema_of
+from moorage_kit.postgres import PostgresDatabase
+from moorage_server.process import SERVICES, CannotStart
+
+
+@pytest.fixture
+async def open_database(tmp_path):
+    opened = []
+
+    def open_database(url, service):
+        if url:
+            opened.append(PostgresDatabase(url, schema_of(service)))
+        else:
+            opened.append(SqliteDatabase(tmp_path / "db" / f"{service}.sqlite"))
+        return opened[-1]
+
+    (tmp_path / "db").mkdir()
+    yield open_database
+    for db in opened:
+        await db.close()
+
+
+async def upgrade(db, service):
+    await migrate(db, service, files(f"moorage_{service}") / "migrations")
+
+
+async def differences(db, service):
+    metadata = importlib.import_module(f"moorage_{service}.tables").metadata
+    return await db.read(
+        lambda tx: compare_metadata(MigrationContext.configure(tx.connection), metadata)
+    )
+
+
+def keys_and_partial_indexes(tx):
+    """What alembic does not compare, and the ledger relies on."""
+    inspector = sa.inspect(tx.connection)
+    return {
+        table: (
+            inspector.get_pk_constraint(table)["constrained_columns"],
+            {
+                index["name"]: [str(v) for k, v in options.items() if k.endswith("_where")]
+                for index in inspector.get_indexes(table)
+                if (options := index.get("dialect_options"))
+            },
+        )
+        for table in inspector.get_table_names()
+        if table != "alembic_version"
+    }
+
+
+@pytest.mark.parametrize("service", SERVICES)
+async def test_the_migrated_schema_is_the_one_in_the_code(open_database, database_url, service):
+    db = open_database(database_url, service)
+    await upgrade(db, service)
+    assert await differences(db, service) == []
+
+    migrated = await db.read(keys_and_partial_indexes)
+    metadata = importlib.import_module(f"moorage_{service}.tables").metadata
+    await db.write(lambda tx: metadata.drop_all(tx.connection))
+    await db.write(lambda tx: metadata.create_all(tx.connection))
+    assert migrated == await db.read(keys_and_partial_indexes)
+
+
+@pytest.mark.postgres
+async def test_replicas_can_start_together_on_an_empty_database(open_database, postgres):
+    url = postgres.new_database()
+    replicas = [open_database(url, "backends") for _ in range(4)]
+    await asyncio.gather(*(upgrade(db, "backends") for db in replicas))
+    assert await differences(replicas[0], "backends") == []
+
+
+@pytest.mark.postgres
+async def test_a_hosted_databases_url_and_a_role_with_only_its_schema_will_do(
+    open_database, postgres
+):
+    url = postgres.new_database()
+    setup = ["CREATE ROLE tenant LOGIN", "CREATE SCHEMA moorage_runs AUTHORIZATION tenant"]
+    await open_database(url, "runs").write(lambda tx: [tx.execute(sa.text(s)) for s in setup])
+    hosted = url.replace("postgresql://moorage@", "postgres://tenant@") + "?sslmode=prefer"
+    db = open_database(hosted, "runs")
+    await upgrade(db, "runs")
+    assert await differences(db, "runs") == []
+
+
+async def test_a_database_from_a_newer_version_is_refused(open_database, database_url, cluster):
+    db = open_database(database_url, "backends")
+    await upgrade(db, "backends")
+    await db.write(lambda tx: tx.execute(sa.text("UPDATE alembic_version SET version_num='9999'")))
+    with pytest.raises(CannotStart, match="revision 9999, written by a newer Moorage"):
+        await cluster.start("backends")

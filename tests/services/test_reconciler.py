@@ -1,0 +1,331 @@
+"""The reconciler and its leases, on a toy table."""
+
+import asyncio
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import pytest
+import sqlalchemy as sa
+
+from moorage_kit.clock import instant
+from moorage_kit.database import SqliteDatabase
+from moorage_kit.postgres import PostgresDatabase
+from moorage_kit.reconciler import Driver, Reconciler, Superseded
+from moorage_kit.replicas import Replica, replicas_table
+from moorage_kit.rows import Row, Rows, reconciled_table
+from moorage_kit.timeouts import Timeouts
+from moorage_kit.waits import expired, waiting
+from tests.support.cluster import JumpingClock
+from tests.support.postgres import Postgres
+from tests.support.waiting import eventually
+
+TIMEOUTS = Timeouts(max_backoff_s=0.05)
+FOR_EVER_S = 3600
+
+only_postgres = pytest.mark.parametrize(
+    "database_url", [pytest.param("postgres", marks=pytest.mark.postgres)], indirect=True
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Toy(Row):
+    # What its step does.
+    task: str
+    note: str = ""
+
+
+metadata = sa.MetaData()
+replicas_table(metadata)
+toys = Rows(
+    reconciled_table("toys", metadata, sa.Column("task", sa.Text), sa.Column("note", sa.Text)), Toy
+)
+
+
+class StillClock(JumpingClock):
+    """Only a jump ends a long wait, so that the resync cannot cover for a lost wake-up."""
+
+    def __init__(self):
+        super().__init__()
+        self._long_waits = []
+
+    def jump(self, seconds):
+        super().jump(seconds)
+        for signal, until in self._long_waits:
+            if self.now() >= until:
+                signal.set()
+
+    async def wait(self, signal, until):
+        if until is None or until - self.now() < 30:
+            await super().wait(signal, until)
+            return
+        self._long_waits.append((signal, until))
+        try:
+            await signal.wait()
+        finally:
+            self._long_waits.remove((signal, until))
+
+
+class ToyDriver(Driver):
+    def __init__(self, process, lease):
+        self._process = process
+        self._lease = lease
+        self._companion = None
+
+    async def step(self, row):
+        process, now = self._process, self._process.clock.now()
+        process.steps[row.id] += 1
+        match row.task:
+            case "finish":
+                await self._finish(row, process.name)
+            case "stall":
+                await process.unstalled.wait()
+                try:
+                    await self._finish(row, process.name)
+                except Superseded:
+                    process.refused.append(row.id)
+                    raise
+            case "raise" | "raise, and never give up":
+                raise RuntimeError(f"poison {process.steps[row.id]}")
+            case "crash beside":
+                self._companion = self._companion or self._lease.spawn(self._crash())
+            case "run beside":
+                self._companion = self._companion or self._lease.spawn(asyncio.Event().wait())
+            case "wait" if expired(row.wait, "toy", now):
+                await self._finish(row, "expired")
+            case "wait":
+                wait = waiting(row.wait, "toy", "waiting", now, 20)
+                await self._lease.commit(replace(row, wait=wait))
+
+    async def _crash(self):
+        await self._process.get("any")
+        raise RuntimeError("poison")
+
+    async def _finish(self, row, note):
+        await self._lease.commit(replace(row, finished_at=self._process.clock.now(), note=note))
+
+    def give_up(self, row, cause):
+        if "never" in row.task:
+            return None
+        return replace(row, finished_at=instant(cause.time), note=cause.message)
+
+
+class Process:
+    """One replica of the toy service."""
+
+    def __init__(self, name, db, clock):
+        self.name, self.db, self.clock = name, db, clock
+        self.steps = Counter()
+        self.refused = []
+        self.unstalled = asyncio.Event()
+        self._tasks = []
+
+    async def start(self, lease_s):
+        await self.db.write(lambda tx: metadata.create_all(tx.connection))
+        self._replica = Replica(self.db, [toys], lease_s)
+        await self._replica.join()
+        loop = Reconciler(self.db, toys, lambda lease: ToyDriver(self, lease), self.clock, TIMEOUTS)
+        if self.db.shared:
+            with self.db.hints.signal("any", "any") as listening:
+                self._tasks.append(asyncio.create_task(self.db.relay_hints()))
+                await listening.wait()
+        self.heartbeat = asyncio.create_task(self._replica.stay())
+        self._tasks += [self.heartbeat, asyncio.create_task(loop.run())]
+
+    async def stop(self):
+        if self._tasks:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks)
+            self._tasks = []
+            await self._replica.leave()
+            await self.db.close()
+
+    async def add(self, key, task):
+        row = Toy(id=key, project="main", created_at=self.clock.now(), task=task)
+        await self.db.write(lambda tx: toys.insert(tx, row))
+
+    async def assign(self, key, task):
+        await self.db.write(lambda tx: toys.update(tx, replace(toys.require(tx, key), task=task)))
+
+    async def get(self, key):
+        return await self.db.read(lambda tx: toys.get(tx, key))
+
+    async def until(self, key, accept):
+        return await eventually(lambda: self.get(key), accept)
+
+    async def finished(self, key):
+        return await self.until(key, lambda row: row.finished_at)
+
+    async def stepped(self, key, times=1):
+        target = self.steps[key] + times
+        await eventually(lambda: self.steps[key] >= target)
+
+
+@pytest.fixture
+def clock():
+    return StillClock()
+
+
+@pytest.fixture
+async def start(database_url, tmp_path, clock):
+    started = []
+
+    async def start(name="a", lease_s=FOR_EVER_S, url=database_url):
+        db = PostgresDatabase(url, "public") if url else SqliteDatabase(tmp_path / "toys.sqlite")
+        started.append(process := Process(name, db, clock))
+        await process.start(lease_s)
+        return process
+
+    yield start
+    for process in started:
+        await process.stop()
+
+
+async def test_slow_poisoned_and_unreadable_rows_delay_no_other(start):
+    process = await start()
+    for n in range(10):
+        await process.add(f"slow{n}", "stall")
+    await process.add("poisoned", "raise")
+    await process.add("unreadable", "idle")
+    garble = sa.text("UPDATE toys SET wait = :junk WHERE id = 'unreadable'")
+    await process.db.write(
+        lambda tx: (tx.execute(garble, {"junk": b"\xff"}), toys.wake(tx, "unreadable"))
+    )
+    await process.stepped("poisoned", 2)
+    await process.add("sound", "finish")
+    assert (await process.finished("sound")).note == "a"
+
+
+async def test_a_row_is_woken_at_its_waits_deadline(start, clock):
+    process = await start()
+    await process.add("toy", "wait")
+    await process.until("toy", lambda row: row.wait)
+    clock.jump(20)
+    assert (await process.finished("toy")).note == "expired"
+
+
+@pytest.mark.parametrize("task", ["raise", "crash beside"])
+async def test_lasting_failure_is_a_wait_that_no_retry_or_restart_renews(start, clock, task):
+    process = await start()
+    await process.add("toy", task)
+    first = (await process.until("toy", lambda row: row.trouble)).waiting_for
+    assert "RuntimeError: poison" in first.message
+    clock.jump(TIMEOUTS.trouble_s / 2)
+    await process.stepped("toy", 3)
+    await process.stop()
+
+    process = await start()
+    await process.stepped("toy", 3)
+    assert (await process.until("toy", lambda row: row.trouble)).trouble.deadline == first.deadline
+    clock.jump(TIMEOUTS.trouble_s / 2)
+    assert (await process.finished("toy")).note.startswith("Gave up: the server fails with Runtime")
+
+
+async def test_a_row_that_must_not_be_given_up_has_no_deadline(start, clock):
+    process = await start()
+    await process.add("toy", "raise, and never give up")
+    await process.until("toy", lambda row: row.trouble)
+    clock.jump(100 * TIMEOUTS.trouble_s)
+    await process.stepped("toy", 3)
+    row = await process.get("toy")
+    assert row.finished_at is None
+    assert not row.trouble.HasField("deadline")
+
+
+@pytest.mark.parametrize("recovery", ["idle", "run beside"])
+async def test_trouble_clears_on_recovery_and_leaves_the_rows_own_wait(start, clock, recovery):
+    process = await start()
+    await process.add("toy", "wait")
+    wait = (await process.until("toy", lambda row: row.wait)).wait
+    await process.assign("toy", "raise")
+    await process.until("toy", lambda row: row.trouble)
+    await process.assign("toy", recovery)
+    clock.jump(4)
+    assert (await process.until("toy", lambda row: not row.trouble)).waiting_for == wait
+
+
+async def test_finished_rows_cost_nothing(start, clock):
+    process = await start()
+    await process.add("live", "idle")
+    await eventually(lambda: process.steps["live"])
+    tasks_at_rest = len(asyncio.all_tasks())
+    keys = [f"toy{n}" for n in range(30)]
+    for key in keys:
+        await process.add(key, "finish")
+    finished = [await process.finished(key) for key in keys]
+    await eventually(lambda: len(asyncio.all_tasks()) <= tasks_at_rest)
+    await process.stop()
+
+    process = await start()
+    await eventually(lambda: process.steps["live"])
+    clock.jump(61)
+    await process.stepped("live")
+    assert set(process.steps) == {"live"}
+    assert [await process.get(key) for key in keys] == finished
+
+
+@only_postgres
+async def test_a_write_on_one_replica_wakes_the_owner_on_another(start):
+    owner, other = await start("a"), await start("b")
+    await owner.add("toy", "idle")
+    await eventually(lambda: owner.steps["toy"])
+    await other.assign("toy", "finish")
+    assert (await other.finished("toy")).note == "a"
+    assert not other.steps
+
+
+@only_postgres
+async def test_rows_are_handed_over_on_a_stop_without_waiting_for_the_lease(start):
+    leaver, stayer = await start("a"), await start("b")
+    # More than one batch of a takeover.
+    rows = [Toy(id=f"toy{n}", project="main", created_at=0, task="idle") for n in range(210)]
+    await leaver.db.write(lambda tx: [toys.insert(tx, row) for row in rows])
+    await leaver.stop()
+    await eventually(lambda: len(stayer.steps) == len(rows))
+
+
+@only_postgres
+async def test_a_replica_whose_lease_lapsed_loses_its_rows_and_cannot_commit(start):
+    stalled = await start("a", lease_s=0.3)
+    await stalled.add("toy", "stall")
+    await eventually(lambda: stalled.steps["toy"])
+    stalled.heartbeat.cancel()
+    heir = await start("b", lease_s=0.3)
+    await eventually(lambda: heir.steps["toy"])
+
+    stalled.unstalled.set()
+    await eventually(lambda: stalled.refused)
+    heir.unstalled.set()
+    assert (await heir.finished("toy")).note == "b"
+    assert stalled.steps["toy"] == 1
+
+
+@only_postgres
+async def test_steps_hints_and_leases_recover_after_postgres_restarts(start):
+    async def succeeds(call, *arguments):
+        with suppress(sa.exc.DBAPIError):
+            await call(*arguments)
+            return True
+        return False
+
+    with Postgres() as postgres:
+        url = postgres.new_database()
+        first, second = await start("a", 3, url), await start("b", 3, url)
+        await first.add("committing", "stall")
+        await first.add("resting", "idle")
+        await first.add("handed over", "idle")
+        await eventually(lambda: len(first.steps) == 3)
+
+        await asyncio.to_thread(postgres.stop)
+        first.unstalled.set()
+        second.unstalled.set()
+        await asyncio.to_thread(postgres.start)
+
+        await eventually(lambda: succeeds(second.assign, "resting", "finish"))
+        await second.finished("resting")
+        await second.finished("committing")
+        await first.stop()
+        await second.assign("handed over", "finish")
+        assert (await second.finished("handed over")).note == "b"
+        await second.stop()
