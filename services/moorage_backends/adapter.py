@@ -7,6 +7,8 @@ from typing import Protocol
 
 from moorage.v1.resources_pb2 import Endpoint, Hardware, Offer, Requirements
 
+_MAX_MESSAGE_CHARACTERS = 500
+
 
 class Fault(StrEnum):
     """Why an attempt gave no working machine. The values read as causes in a count of refusals."""
@@ -52,7 +54,8 @@ class ProviderError(Exception):
         left_id: str | None = None,
         retry_after_s: float = 0,
     ) -> None:
-        super().__init__(message)
+        # A provider may answer with a whole page, and PostgreSQL stores no NUL.
+        super().__init__(message[:_MAX_MESSAGE_CHARACTERS].replace("\0", ""))
         self.fault = fault
         self.scope = scope
         self.left_id = left_id
@@ -99,7 +102,10 @@ class Adapter(Protocol):
         """Whose machines the credentials see. Another account lists nothing, truthfully."""
 
     async def list_offers(self, requirements: Requirements) -> Sequence[Offer]:
-        """Offers, sold-out ones too. Those that miss the requirements are filtered out above."""
+        """Offers, sold-out ones too. Those that miss the requirements are filtered out above.
+
+        Region, zone, instance type and market together must tell an offer from all the others.
+        """
 
     async def create(self, order: Order) -> str:
         """Returns the provider's id for the new machine."""

@@ -11,6 +11,7 @@ from moorage_kit.waits import expired, waiting
 from moorage_kit.wording import spoken_duration
 
 _BOOT = "boot"
+_LOOKUP = "lookup"
 
 
 def settled(attempt: Attempt, now: float) -> Attempt:
@@ -43,6 +44,14 @@ def after_refusal(attempt: Attempt, error: ProviderError, now: float) -> Attempt
     return failed if error.left_id else settled(failed, now)
 
 
+def given_up(attempt: Attempt, failure: str, now: float) -> Attempt | None:
+    """For an attempt whose steps keep failing. None if it is in use, or is being deleted."""
+    if attempt.stage in (Stage.RUNNING, Stage.DELETING):
+        return None
+    failed = _failed(attempt, Fault.NO_ANSWER, failure, now)
+    return settled(failed, now) if attempt.stage is Stage.PLANNED else failed
+
+
 def after_read(
     attempt: Attempt,
     seen: Sequence[Sighting] | ProviderError,
@@ -54,6 +63,11 @@ def after_read(
     if not isinstance(seen, ProviderError) and seen:
         return _after_sighting(attempt, seen, timeouts, asked_at)
     if attempt.stage is Stage.SENT:
+        if isinstance(seen, ProviderError) and not expired(attempt.wait, _LOOKUP, asked_at):
+            # Buying again without a look would pile up machines while the provider's reads fail.
+            message = f"cannot learn whether {backend} made the machine: {seen}"
+            wait = waiting(attempt.wait, _LOOKUP, message, asked_at, timeouts.settle_s)
+            return replace(attempt, wait=wait)
         # The search goes on, and the teardown watches for a machine that appears late.
         failure = attempt.failure or "the server stopped during the create call"
         return _failed(attempt, Fault.NO_ANSWER, failure, asked_at)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from moorage.v1.common_pb2 import Cause
 from moorage_backends import attempt_rules as rules
 from moorage_backends.adapter import Fault, MachineState, ProviderError, Sighting
 from moorage_backends.providers import Providers
@@ -20,6 +21,7 @@ class AttemptDriver(Driver[Attempt]):
         self._providers = providers
         self._lease = lease
         self._rounds = 0
+        self._delete_sent = False
 
     async def step(self, row: Attempt) -> float | None:
         if row.stage is Stage.DELETING:
@@ -61,29 +63,43 @@ class AttemptDriver(Driver[Attempt]):
         await self._commit(outcome)
         if outcome.stage is Stage.BOOTING:
             return self._next_round(min(_MAX_BOOT_POLL_S, self._world.timeouts.max_backoff_s))
-        return (
-            self._next_round(self._world.timeouts.max_backoff_s)
-            if outcome == row and row.in_doubt
-            else None
-        )
+        if outcome.stage is Stage.SENT or (outcome.stage is Stage.RUNNING and outcome.in_doubt):
+            return self._next_round(self._world.timeouts.max_backoff_s)
+        return None
 
     async def _tear_down(self, row: Attempt) -> float | None:
         asked_at = self._now()  # A slow answer is only as fresh as its question.
         seen = await self._read(row)
         outcome = rules.after_teardown_read(row, seen, self._world.timeouts, asked_at)
+        if outcome.stage is Stage.SETTLED and row.provider_id and not self._delete_sent:
+            # Reads can lose sight of a machine that nobody has deleted. An error is expected here.
+            await self._delete(row, row.provider_id)
+            self._delete_sent = True
+            return self._now()
         if outcome.ever_seen and not row.ever_seen:
             # Recorded first: after a crash, the "not found" that the delete brings must count.
             await self._commit(outcome)
             outcome = self._lease.row
-        try:
-            for machine in () if isinstance(seen, ProviderError) else seen:
-                if machine.state is not MachineState.DELETING:
-                    await self._providers.delete(row, machine.provider_id)
-        except ProviderError as error:
-            message = f"{row.offer.backend} fails to delete the machine: {error}"
-            outcome = rules.deleting(outcome, message, asked_at)
+        # One failure must not spare the rest: a disk may go only once its machine has.
+        for part in () if isinstance(seen, ProviderError) else seen:
+            if part.state is MachineState.DELETING:
+                continue
+            if error := await self._delete(row, part.provider_id):
+                message = f"{row.offer.backend} fails to delete the machine: {error}"
+                outcome = rules.deleting(outcome, message, asked_at)
         await self._commit(outcome)
         return self._next_round(self._world.timeouts.max_backoff_s)
+
+    def give_up(self, row: Attempt, cause: Cause) -> Attempt | None:
+        return rules.given_up(row, cause.message, self._now())
+
+    async def _delete(self, row: Attempt, provider_id: str) -> ProviderError | None:
+        try:
+            await self._providers.delete(row, provider_id)
+        except ProviderError as error:
+            return error
+        self._delete_sent = True
+        return None
 
     async def _read(self, row: Attempt) -> Sequence[Sighting] | ProviderError:
         try:

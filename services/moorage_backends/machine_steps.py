@@ -28,25 +28,29 @@ class MachineDriver(Driver[Machine]):
         self._lease = lease
         self._catalog: Catalog | None = None
         self._catalog_at = 0.0
+        self._refused_id: str | None = None
 
     async def step(self, row: Machine) -> float | None:
-        made = await self._world.db.read(
-            lambda tx: attempts.where(tx, attempts.c.machine_id == row.id)
-        )
-        now = self._world.clock.now()
+        db, clock = self._world.db, self._world.clock
         if row.cause is not None:
-            if all(attempt.finished_at is not None for attempt in made):
-                await self._lease.commit(replace(row, finished_at=now))
+            mine = attempts.c.machine_id == row.id
+            if not await db.read(lambda tx: attempts.where(tx, mine, attempts.unfinished)):
+                await self._lease.commit(replace(row, finished_at=clock.now()))
             return None
-        current = next((attempt for attempt in made if attempt.id == row.attempt_id), None)
-        if current is None or (current.fault is not None and not current.ever_up):
-            return await self._search(row, made)
-        if current.fault is not None:
-            await self._end(row, _loss(current, now))
+        key = row.attempt_id
+        current = await db.read(lambda tx: attempts.require(tx, key)) if key else None
+        if current is None:
+            return await self._search(row)
+        if current.fault is not None and current.ever_up:
+            await self._end(row, _loss(current, clock.now()))
+        elif current.fault is not None:
+            self._refused_id = key
+            return await self._search(row)
         return None
 
-    async def _search(self, row: Machine, failed: list[Attempt]) -> float | None:
+    async def _search(self, row: Machine) -> float | None:
         world = self._world
+        failed = await world.db.read(lambda tx: attempts.where(tx, attempts.c.machine_id == row.id))
         if self._catalog is None or world.clock.now() > self._catalog_at + _CATALOG_LIFE_S:
             self._catalog = await self._providers.catalog(row.project, row.requirements)
             self._catalog_at = world.clock.now()
@@ -75,7 +79,8 @@ class MachineDriver(Driver[Machine]):
         await self._lease.commit(replace(row, cause=cause, wait=None))
 
     def give_up(self, row: Machine, cause: Cause) -> Machine | None:
-        return None if row.attempt_id or row.cause else replace(row, cause=cause, wait=None)
+        between_attempts = row.cause is None and row.attempt_id in (None, self._refused_id)
+        return replace(row, cause=cause, wait=None) if between_attempts else None
 
 
 def searching(machine: Machine, message: str, now: float) -> Machine:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from moorage.v1.resources_pb2 import Offer, Requirements
 from moorage_backends.adapter import ProviderError, Scope
@@ -14,6 +15,12 @@ DEMOTION_S = 10 * 60
 _REFUSALS_PER_STEP = 3
 # What a cloud machine should have where the user wrote no minimum.
 _USUAL_MINIMUMS = {"cpus": 2, "memory_gb": 8, "disk_gb": 100}
+_SCOPE_FIELDS = {
+    Scope.OFFER: attrgetter("backend", "region", "zone", "instance_type", "spot"),
+    Scope.ZONE: attrgetter("backend", "region", "zone"),
+    Scope.REGION: attrgetter("backend", "region"),
+    Scope.MARKET: attrgetter("backend", "spot"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,9 +39,8 @@ class Catalog:
     def why_none(self) -> str:
         if self.in_stock:
             return ""
-        if any(offer.held_by_machine_ids for offer in self.sold_out):
-            backend = self.sold_out[0].backend
-            return f"what {backend} has that matches is taken by other instances"
+        if held := next((offer for offer in self.sold_out if offer.held_by_machine_ids), None):
+            return f"what {held.backend} has that matches is taken by other instances"
         if self.sold_out:
             return f"every offer that matches is sold out ({len(self.sold_out)} in all)"
         return self.mismatch
@@ -74,14 +80,7 @@ def sift(
 
 def scope_key(offer: Offer, scope: Scope) -> Hashable:
     """Equal for two offers that lie in the same scope."""
-    parts: dict[Scope, tuple[object, ...]] = {
-        Scope.NONE: (),
-        Scope.OFFER: (offer.region, offer.zone, offer.instance_type, offer.spot),
-        Scope.ZONE: (offer.region, offer.zone),
-        Scope.REGION: (offer.region,),
-        Scope.MARKET: (offer.spot,),
-    }
-    return (scope, offer.backend, *parts[scope])
+    return scope, _SCOPE_FIELDS[scope](offer)
 
 
 def rank(
@@ -90,11 +89,14 @@ def rank(
     """Cheapest first, but for what recent refusals cast doubt on. No offer is ever removed."""
     doubts = [(offer, scope) for offer, scope in refusals if scope is not Scope.NONE]
     demoted = {scope_key(offer, scope) for offer, scope in doubts}
+    scopes = {scope for _, scope in doubts}
+    refused = {scope_key(offer, Scope.OFFER) for offer, _ in doubts}
     shared = Counter(trait for offer, _ in doubts for trait in _traits(offer))
 
     def order(offer: Offer) -> tuple[object, ...]:
         return (
-            any(scope_key(offer, scope) in demoted for scope in Scope),
+            any(scope_key(offer, scope) in demoted for scope in scopes),
+            scope_key(offer, Scope.OFFER) in refused,
             _below_usual(offer, requirements),
             sum(shared[trait] // _REFUSALS_PER_STEP for trait in _traits(offer)),
             not offer.HasField("price"),

@@ -59,7 +59,7 @@ def decide_search(
     if not untried and not hopes:
         return _exhausted(catalog, failed, now)
     if now >= machine.search_until:
-        return _out_of_time(len(untried), hopes, failed, timeouts, now)
+        return _out_of_time(catalog, len(untried), failed, timeouts, now)
     if ready := [offer for offer in untried if offer.backend not in pauses]:
         return Try(rank(ready, machine.requirements, recent_refusals)[0])
     return min(hopes, key=lambda pause: pause.until)
@@ -82,6 +82,8 @@ def _exhausted(catalog: Catalog, failed: Sequence[Attempt], now: float) -> Cause
         if a.fault is Fault.CREDENTIALS
     ]
     if lockouts:
+        if others := [a for a in failed if a.fault is not Fault.CREDENTIALS]:
+            lockouts.append(f"other offers were refused: {_tally(others)}")
         return caused(common_pb2.REASON_BACKEND_ERROR, sentence("; ".join(lockouts)), now)
     if failed and all(a.fault is Fault.BOOT for a in failed):
         message = f"no machine came up: {_tally(failed)}"
@@ -94,16 +96,20 @@ def _exhausted(catalog: Catalog, failed: Sequence[Attempt], now: float) -> Cause
 
 
 def _out_of_time(
-    untried: int, hopes: Sequence[Pause], failed: Sequence[Attempt], timeouts: Timeouts, now: float
+    catalog: Catalog, untried: int, failed: Sequence[Attempt], timeouts: Timeouts, now: float
 ) -> Cause:
     message = (
         f"the search for a machine ran out of time after {spoken_duration(timeouts.search_s)}, "
         f"with {counted(untried, 'offer')} left"
     )
-    details = [_tally(failed)] if failed else [hope.why for hope in hopes]
-    return caused(
-        common_pb2.REASON_PROVISIONING_TIMEOUT, sentence(": ".join([message, *details])), now
+    if details := catalog.error_sentences + ([_tally(failed)] if failed else []):
+        message += f": {'; '.join(details)}"
+    # More time would not have helped while the provider turned calls away.
+    turned_away = not untried or any(a.fault and a.fault.passes for a in failed[-1:])
+    reason = (
+        common_pb2.REASON_BACKEND_ERROR if turned_away else common_pb2.REASON_PROVISIONING_TIMEOUT
     )
+    return caused(reason, sentence(message), now)
 
 
 def _tally(failed: Sequence[Attempt]) -> str:

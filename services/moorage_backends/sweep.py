@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import sqlalchemy as sa
+import structlog
 
 from moorage_backends.adapter import MachineState, ProviderError, Sighting
 from moorage_backends.attempt_rules import unwanted
@@ -16,6 +17,8 @@ from moorage_kit.database import Tx
 from moorage_kit.reconciler import Driver, Lease
 from moorage_kit.service import Surroundings
 from moorage_kit.waits import waiting
+
+_log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ def compare(listed: Sequence[Sighting], known: Sequence[Attempt], now: float) ->
     for attempt in known:
         if attempt.stage is Stage.SETTLED and attempt.sent_at and attempt.id in present:
             changed.append(replace(unwanted(attempt, now), finished_at=None, ever_seen=True))
-        elif attempt.stage is Stage.RUNNING and attempt.id not in running:
+        elif attempt.stage is Stage.RUNNING and attempt.id not in running and not attempt.in_doubt:
             changed.append(replace(attempt, in_doubt=True))
     names = {attempt.id for attempt in known}
     return Findings(changed, [machine for machine in listed if machine.name not in names])
@@ -54,6 +57,8 @@ class SweepDriver(Driver[Sweep]):
                 listed = await self._providers.list_machines(row.project, row.backend)
             except ProviderError as error:
                 message = f"{row.backend} cannot list its machines: {error}"
+                if row.wait is None:
+                    _log.warning("cannot sweep", project=row.project, error=message)
                 await self._lease.commit(
                     replace(row, wait=waiting(row.wait, "list", message, now, None))
                 )
@@ -76,4 +81,5 @@ def _settle(tx: Tx, sweep: Sweep, listed: Sequence[Sighting], now: float) -> Non
     tx.execute(sa.delete(strays).filter_by(**here))
     for machine in findings.strays:
         found = {"provider_id": machine.provider_id, "name": machine.name, "seen_at": now}
-        tx.execute(sa.insert(strays), here | found)
+        # Pages that shift under a listing can show a machine twice.
+        tx.insert_if_absent(strays, here | found)

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import sqlalchemy as sa
+
 from moorage.v1 import backends_pb2 as api
 from moorage_backends.tables import Attempt, Machine, Stage, attempts, machines
 from moorage_kit.database import Tx
@@ -14,7 +16,10 @@ def read_machine(tx: Tx, machine_id: str) -> api.Machine:
     machine = machines.get(tx, machine_id)
     if machine is None:
         raise not_found("machine", machine_id)
-    return machine_view(machine, attempts.where(tx, attempts.c.machine_id == machine_id))
+    mine = attempts.c.machine_id == machine_id
+    newest_first = sa.select(attempts.c.id).where(mine).order_by(attempts.c.created_at.desc())
+    wanted = attempts.unfinished | attempts.c.id.in_(newest_first.limit(_ATTEMPTS_SHOWN))
+    return machine_view(machine, attempts.where(tx, mine, wanted))
 
 
 def machine_view(machine: Machine, made: Sequence[Attempt]) -> api.Machine:
@@ -32,6 +37,8 @@ def machine_view(machine: Machine, made: Sequence[Attempt]) -> api.Machine:
         status, wait = api.MACHINE_STATUS_RUNNING, None
     elif current is not None and current.stage is Stage.BOOTING:
         status, wait = api.MACHINE_STATUS_BOOTING, current.waiting_for
+    elif current is not None:
+        wait = current.waiting_for or wait
     view = api.Machine(
         id=machine.id,
         status=status,

@@ -11,6 +11,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address
 from itertools import count
@@ -69,7 +70,7 @@ class LocalAdapter:
             self._gpus = await _find_gpus()
         records = await asyncio.to_thread(self._records)
         full = len(records) >= self._shape.max_instances
-        filled_by = [record.machine_id for record in records] if full else []
+        filled_by = [record.machine_id for record in records] if full else None
         return cut_offers(self._whole(), requirements, _gpu_holders(records), filled_by)
 
     async def create(self, order: Order) -> str:
@@ -89,12 +90,14 @@ class LocalAdapter:
 
     async def delete(self, order: Order, provider_id: str) -> None:
         machine = self._directory / provider_id
-        code, output = await _run(
+        if not await asyncio.to_thread(machine.exists):
+            return
+        code, _, errors = await _run(
             sys.executable, "-P", "-m", "moorage_agent", "destroy", str(machine)
         )
         if code != 0:
             raise ProviderError(
-                Fault.NO_ANSWER, output or f"the agent's clean-up exited with {code}"
+                Fault.NO_ANSWER, errors or f"the agent's clean-up exited with {code}"
             )
         await asyncio.to_thread(shutil.rmtree, machine)
 
@@ -185,25 +188,28 @@ async def _find_gpus() -> list[Gpu] | None:
     """None if there is no nvidia-smi, which may yet be installed."""
     if shutil.which("nvidia-smi") is None:
         return None
-    code, output = await _run("nvidia-smi", *NVIDIA_SMI_ARGUMENTS)
     try:
-        if code == 0:
+        code, output, errors = await _run("nvidia-smi", *NVIDIA_SMI_ARGUMENTS)
+    except OSError as error:
+        raise ProviderError(Fault.REQUEST, f"nvidia-smi fails: {error}") from error
+    if code == 0:
+        with suppress(ValueError):
             return parse_nvidia_smi(output)
-    except ValueError:
-        pass
-    raise ProviderError(Fault.REQUEST, f"nvidia-smi fails: {output[:300]}")
+    said = f"{output} {errors}".strip() or f"it exited with {code}"
+    raise ProviderError(Fault.REQUEST, f"nvidia-smi fails: {said}")
 
 
-async def _run(*command: str) -> tuple[int | None, str]:
+async def _run(*command: str) -> tuple[int | None, str, str]:
     process = await asyncio.create_subprocess_exec(
         *command,
         stdin=asyncio.subprocess.DEVNULL,
         stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
+        stderr=asyncio.subprocess.PIPE,
     )
     try:
-        output, _ = await process.communicate()
+        streams = await process.communicate()
     finally:
         if process.returncode is None:
             process.kill()
-    return process.returncode, output.decode(errors="replace").strip()
+    output, errors = (stream.decode(errors="replace").strip() for stream in streams)
+    return process.returncode, output, errors

@@ -14,7 +14,7 @@ def cut_offers(
     whole: Hardware,
     requirements: Requirements,
     gpu_holders: Mapping[int, str],
-    filled_by: Sequence[str],
+    filled_by: Sequence[str] | None,
 ) -> list[Offer]:
     """`gpu_holders` maps a GPU's index to its machine. At the cap, `filled_by` is all machines."""
     offers = []
@@ -22,8 +22,8 @@ def cut_offers(
         cuts = [_offer(whole, cut) for cut in _cuts(whole, requirements, gpus)]
         # With no cut that fits, the one that comes closest shows the user what stands in the way.
         offer = max(cuts, key=lambda cut: getattr(offer_miss(requirements, cut), "passed", inf))
-        offer.held_by_machine_ids.extend(holders or filled_by)
-        offer.sold_out = bool(offer.held_by_machine_ids)
+        offer.held_by_machine_ids.extend(holders or filled_by or ())
+        offer.sold_out = bool(holders) or filled_by is not None
         offers.append(offer)
     return offers
 
@@ -51,7 +51,7 @@ def _cuts(whole: Hardware, requirements: Requirements, gpus: list[Gpu]) -> Itera
     """Sizes that give the job one block, then more and more of them."""
     fleet, job = requirements.fleet_resources, requirements.job_resources
     blocks = requirements.blocks or len(gpus) or 1
-    for held in range(1, blocks + 1):
+    for held in range(1, min(blocks, whole.cpus) + 1):
         cpus = int(_cap(whole.cpus, fleet.cpus, job.cpus, blocks / held))
         yield Hardware(
             cpus=cpus - cpus % blocks or cpus or 1,
