@@ -1,7 +1,8 @@
 """Whether hardware meets a need, and how it splits into blocks. Fleet and backends share it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from moorage.v1.resources_pb2 import (
@@ -57,7 +58,7 @@ def share_of(hardware: Hardware, total: int, indexes: Sequence[int]) -> Hardware
 def blocks_needed(need: Resources, hardware: Hardware, total: int) -> int | Miss:
     """The fewest blocks that meet the need."""
     closest = Miss(-1, "")
-    for count in range(1, total + 1):
+    for count in _counts_worth_trying(need, hardware, total):
         miss = _first_miss(_resource_checks(need, share_of(hardware, total, range(count))))
         if miss is None:
             return count
@@ -99,6 +100,27 @@ def describe_hardware(hardware: Hardware) -> str:
         gpus = f"{len(hardware.gpus)} x {hardware.gpus[0].name}:{hardware.gpus[0].memory_gb:g}GB"
     memory, disk = round(hardware.memory_gb, 1), round(hardware.disk_gb)
     return f"{counted(hardware.cpus, 'CPU')}, {memory:g}GB of memory, {disk}GB of disk and {gpus}"
+
+
+def _counts_worth_trying(need: Resources, hardware: Hardware, total: int) -> list[int]:
+    """One block, and the fewest that reach each minimum. More blocks help with nothing else."""
+    each = len(hardware.gpus) // total
+
+    def reaching(least: float, amount: Callable[[int], float]) -> int:
+        return 1 + bisect_left(range(1, total), least - _SLACK, key=amount)
+
+    def gpu_memory_gb(count: int) -> float:
+        return sum(gpu.memory_gb for gpu in hardware.gpus[: count * each])
+
+    return sorted(
+        {
+            1,
+            reaching(need.cpus.min, lambda count: hardware.cpus * count // total),
+            reaching(need.memory_gb.min, lambda count: hardware.memory_gb * count / total),
+            reaching(need.gpu.count.min, lambda count: count * each),
+            reaching(need.gpu.total_memory_gb.min, gpu_memory_gb),
+        }
+    )
 
 
 def _first_miss(checks: Iterator[Check]) -> Miss | None:

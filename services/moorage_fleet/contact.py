@@ -1,6 +1,7 @@
 """Keeps a line open to an instance's agent, and starts the agent where it is not running."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass
 
@@ -26,11 +27,12 @@ Contact = Answering | Silent
 async def keep_contact(
     link: AgentLink, interval_s: float, clock: Clock, report: Callable[[Contact], None]
 ) -> None:
-    failures = 0
+    failures, answered = 0, False
     while True:
-        answered = False
+        just_dropped, answered = answered, False
         try:
-            await link.ensure_agent()
+            dial = link.ensure_agent()
+            await (_redial(dial, 3 * interval_s, report) if just_dropped else dial)
             async with aclosing(link.presence(interval_s)) as answers:
                 async for presence in answers:
                     answered, failures = True, 0
@@ -41,3 +43,16 @@ async def keep_contact(
                 report(Silent(str(error)))
         failures += 1
         await clock.sleep(backoff_s(failures, _MAX_REDIAL_S))
+
+
+async def _redial(
+    dial: Awaitable[None], patience_s: float, report: Callable[[Contact], None]
+) -> None:
+    """A frozen agent lets a dial hang, and meanwhile its instance must get no new job."""
+    overdue = asyncio.get_running_loop().call_later(
+        patience_s, report, Silent("it has gone silent")
+    )
+    try:
+        await dial
+    finally:
+        overdue.cancel()

@@ -7,6 +7,7 @@ from moorage.v1.backends_pb2 import Machine
 from moorage.v1.common_pb2 import Cause
 from moorage_fleet.contact import Answering, Contact, Silent
 from moorage_fleet.tables import Instance, Phase
+from moorage_kit.hardware import describe_hardware, offer_miss
 from moorage_kit.timeouts import Timeouts
 from moorage_kit.waits import caused, expired, waiting
 from moorage_kit.wording import sentence, spoken_duration
@@ -24,6 +25,11 @@ def after_machine(
         return instance
     if machine.status == backends_pb2.MACHINE_STATUS_SEARCHING:
         return replace(instance, phase=Phase.PENDING, provider_id="", wait=machine.waiting_for)
+    if miss := offer_miss(instance.requirements, machine.offer):
+        # Kept, it would seat nobody, and its gang would order one machine after another.
+        has = describe_hardware(machine.offer.hardware)
+        message = f"Its machine came with {has}, and does not meet {miss.constraint}."
+        return caused(common_pb2.REASON_BACKEND_ERROR, message, now)
     made = replace(
         instance, phase=Phase.PROVISIONING, offer=machine.offer, provider_id=machine.provider_id
     )

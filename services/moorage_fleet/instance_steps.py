@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from moorage.v1.backends_pb2 import (
     CreateMachineRequest,
@@ -15,7 +15,7 @@ from moorage.v1.common_pb2 import Cause
 from moorage_fleet import instance_rules as rules
 from moorage_fleet.contact import Contact, Silent, keep_contact
 from moorage_fleet.ledger import Ledger
-from moorage_fleet.snapshot import read_snapshot
+from moorage_fleet.snapshot import is_spare
 from moorage_fleet.tables import Instance, Phase, instances
 from moorage_kit.database import Tx
 from moorage_kit.errors import PeerError
@@ -28,7 +28,7 @@ from moorage_kit.waits import waiting
 if TYPE_CHECKING:
     from moorage.v1.backends_pb2_grpc import BackendServiceAsyncStub
 
-_MAX_PRESENCE_INTERVAL_S = 5
+T = TypeVar("T")
 
 
 class InstanceDriver(Driver[Instance]):
@@ -47,6 +47,12 @@ class InstanceDriver(Driver[Instance]):
             await self._terminate(row)
             return None
         timeouts, now = self._world.timeouts, self._world.clock.now()
+        # This comes first, so that no machine is ordered for a run that has gone.
+        expires_at = rules.expires_at(row)
+        if expires_at is not None and expires_at <= now:
+            if await self._transact(lambda ledger: _retire_if_spare(ledger, row)):
+                return None
+            expires_at = None
         self._open_line(row)
         outcome = rules.after_contact(row, self._contact, timeouts, now)
         if outcome == row:
@@ -54,11 +60,7 @@ class InstanceDriver(Driver[Instance]):
         if outcome != row:
             await self._transact(lambda ledger: _apply(ledger, row, outcome))
             return None
-        expires_at = rules.expires_at(row)
-        if expires_at is None or expires_at > now:
-            return expires_at
-        await self._transact(lambda ledger: _retire_if_spare(ledger, row))
-        return None
+        return expires_at
 
     async def _machine(self, row: Instance) -> Machine:
         if row.endpoint is None:
@@ -81,7 +83,8 @@ class InstanceDriver(Driver[Instance]):
                 self._lease.wake()
 
         if row.endpoint is not None and self._line is None:
-            interval_s = min(_MAX_PRESENCE_INTERVAL_S, self._world.timeouts.unreachable_s / 2)
+            # Every 5 s by default. A shorter limit on silence is watched more closely.
+            interval_s = min(max(self._world.timeouts.unreachable_s / 120, 1), 5)
             link = AgentLink(row.endpoint)
             self._line = self._lease.spawn(
                 keep_contact(link, interval_s, self._world.clock, report)
@@ -102,19 +105,20 @@ class InstanceDriver(Driver[Instance]):
         machine = (await self._backends.GetMachine(GetMachineRequest(machine_id=row.id))).machine
         if machine.HasField("waiting_for"):
             wait = waiting(row.wait, "deletion", machine.waiting_for.message, 0, None)
+            offer = machine.offer if machine.HasField("offer") else row.offer
             await self._lease.commit(
-                replace(row, wait=wait, offer=machine.offer, provider_id=machine.provider_id)
+                replace(row, wait=wait, offer=offer, provider_id=machine.provider_id)
             )
 
-    async def _transact(self, change: Callable[[Ledger], None]) -> None:
-        def fenced(tx: Tx) -> None:
+    async def _transact(self, change: Callable[[Ledger], T]) -> T:
+        def fenced(tx: Tx) -> T:
             ledger = Ledger(
                 tx, self._lease.row.project, self._world.clock.now(), self._world.random
             )
             self._lease.confirm(tx)
-            change(ledger)
+            return change(ledger)
 
-        await self._world.db.write(fenced)
+        return await self._world.db.write(fenced)
 
     def give_up(self, row: Instance, cause: Cause) -> Instance | None:
         return replace(row, cause=cause) if row.endpoint is None and row.cause is None else None
@@ -137,7 +141,8 @@ def _apply(ledger: Ledger, old: Instance, outcome: Instance | Cause) -> None:
         ledger.record(f"Instance {new.name} {state}", *new.targets)
 
 
-def _retire_if_spare(ledger: Ledger, instance: Instance) -> None:
+def _retire_if_spare(ledger: Ledger, instance: Instance) -> bool:
     # Under the lock, so that a job which lands just before the timer keeps its instance.
-    if read_snapshot(ledger.tx, ledger.project).is_spare(instance):
+    if spare := is_spare(ledger.tx, instance):
         ledger.retire(instance, rules.idle_cause(instance, ledger.now))
+    return spare

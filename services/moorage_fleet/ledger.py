@@ -4,8 +4,8 @@ Each transaction here holds its project's lock. One lock, not one per fleet, bec
 all of a project's fleets and may end an instance of one to make room in another.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import count
 from random import Random
 
@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from moorage.v1 import common_pb2
 from moorage.v1.common_pb2 import Cause, Target
 from moorage.v1.resources_pb2 import Requirements, Resources
-from moorage_fleet.planning import Berth, blocks_to_take, new_berth
+from moorage_fleet.seating import Berth, blocks_to_take, new_berth
 from moorage_fleet.tables import (
     FLEET_NEWS,
     RESERVATION_NEWS,
@@ -22,6 +22,7 @@ from moorage_fleet.tables import (
     Holder,
     Instance,
     Reservation,
+    Stage,
     blocks,
     fleets,
     holders,
@@ -46,6 +47,7 @@ class Ledger:
     project: str
     now: float
     random: Random
+    _free_numbers: dict[str, Iterator[int]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self.tx.lock(self.project)
@@ -61,8 +63,6 @@ class Ledger:
 
     def add_instance(self, fleet: Fleet, berth: Berth, made_for: Reservation | None) -> Instance:
         assert isinstance(berth.source, Requirements)
-        in_fleet = (instances.unfinished, instances.c.fleet_id == fleet.id)
-        numbers = set(self.tx.execute(sa.select(instances.c.number).where(*in_fleet)).scalars())
         added = instances.insert(
             self.tx,
             Instance(
@@ -72,7 +72,7 @@ class Ledger:
                 wait=waiting(None, "search", "looking for an offer", self.now, None),
                 fleet_id=fleet.id,
                 fleet_name=fleet.name,
-                number=next(number for number in count() if number not in numbers),
+                number=self._next_number(fleet),
                 requirements=berth.source,
                 offer=berth.offer,
                 total_blocks=berth.total_blocks,
@@ -95,19 +95,26 @@ class Ledger:
 
     def give_way(self, instance: Instance, to: str) -> None:
         if instance.cause is None:
-            message = f"It was idle, and made room for {to}."
+            message = f"No job was using it, so it made room for {to}."
             self.retire(instance, caused(common_pb2.REASON_IDLE_TIMEOUT, message, self.now))
 
     def close(self, instance: Instance) -> None:
         """Ends an instance. Only the word of backends that its machine is gone leads here."""
         instances.update(self.tx, replace(instance, finished_at=self.now, wait=None, trouble=None))
         self.record(f"Instance {instance.name} terminated: its machine is gone", *instance.targets)
-        for rows in (fleets, reservations):
-            waiting_here = sa.select(rows.c.id).where(
-                rows.unfinished, rows.c.project == self.project
-            )
-            for key in self.tx.execute(waiting_here).scalars():
-                rows.wake(self.tx, key)
+        here = sa.select(fleets.c.id).where(fleets.unfinished, fleets.c.project == self.project)
+        for key in self.tx.execute(here).scalars():
+            fleets.wake(self.tx, key)
+        unsettled = reservations.where(
+            self.tx, reservations.unfinished, reservations.c.project == self.project
+        )
+        # What an unsettled gang gives back earns nobody a new search: that could go on for ever.
+        returned = instance.dismissed and all(each.id != instance.made_for for each in unsettled)
+        for each in unsettled:
+            told = replace(each, stock_returned=each.stock_returned or returned)
+            # The new version also voids a plan that rests on offers listed before this end.
+            if told != each or each.stage is Stage.PLACING:
+                reservations.update(self.tx, told)
 
     def take(self, holder: Holder, run: Target, instance: Instance, indexes: Sequence[int]) -> None:
         self._write_blocks(holder, instance, indexes)
@@ -132,9 +139,14 @@ class Ledger:
     def release(self, holder: Holder, reservation: Reservation) -> int:
         self._amend(holder, released=True)
         self.tx.announce(RESERVATION_NEWS, reservation.id)
+        freed = self.free(holder, reservation.run)
         if reservation.finished_at is None:
-            reservations.wake(self.tx, reservation.id)
-        return self.free(holder, reservation.run)
+            # No job has started, and the rest cannot start without this one.
+            seated = (holders.c.reservation_id == reservation.id, holders.c.id != holder.id)
+            for sibling in holders_where(self.tx, *seated, holders.c.instance_id.is_not(None)):
+                self.free(sibling, reservation.run)
+            reservations.update(self.tx, settled(reservation, Stage.RELEASED, self.now))
+        return freed
 
     def lay_out(self, instance: Instance) -> None:
         """Stores an instance whose machine is not the one that its blocks were planned for.
@@ -164,6 +176,13 @@ class Ledger:
         for holder, indexes in moved:
             self._write_blocks(holder, instance, indexes)
 
+    def _next_number(self, fleet: Fleet) -> int:
+        if fleet.id not in self._free_numbers:
+            in_fleet = (instances.unfinished, instances.c.fleet_id == fleet.id)
+            taken = set(self.tx.execute(sa.select(instances.c.number).where(*in_fleet)).scalars())
+            self._free_numbers[fleet.id] = (number for number in count() if number not in taken)
+        return next(self._free_numbers[fleet.id])
+
     def _write_blocks(self, holder: Holder, instance: Instance, indexes: Sequence[int]) -> None:
         held = {"instance_id": instance.id, "holder_id": holder.id}
         self.tx.execute(sa.insert(blocks), [held | {"block_index": index} for index in indexes])
@@ -185,6 +204,10 @@ class Ledger:
         )
         self.tx.announce(FLEET_NEWS, instance.fleet_id)
         return busy
+
+
+def settled(reservation: Reservation, stage: Stage, now: float) -> Reservation:
+    return replace(reservation, stage=stage, wait=None, trouble=None, finished_at=now)
 
 
 def release_holder(tx: Tx, holder_id: str, now: float, random: Random) -> int:

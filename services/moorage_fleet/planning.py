@@ -3,12 +3,16 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from moorage.v1 import common_pb2
 from moorage.v1.resources_pb2 import Offer, Requirements, Resources
 from moorage.v1.spec_pb2 import Placement
 from moorage_fleet.listings import Listings, job_requirements, key_of
+from moorage_fleet.seating import Berth, Party, Seat, alike, new_berth, seat, waste
 from moorage_fleet.snapshot import Snapshot
 from moorage_fleet.tables import Fleet, Holder, Instance, Phase
-from moorage_kit.hardware import Miss, blocks_needed, filter_miss, total_blocks, wants_gpus
+from moorage_kit.hardware import filter_miss, wants_gpus
+
+NO_CAPACITY = common_pb2.REASON_FAILED_TO_START_DUE_TO_NO_CAPACITY
 
 
 @dataclass(frozen=True)
@@ -16,27 +20,6 @@ class Demand:
     holders: Sequence[Holder]
     placement: Placement
     setbacks: Mapping[str, tuple[int, str]] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Berth:
-    """An instance as a plan uses it: one that exists, or one to add."""
-
-    offer: Offer
-    total_blocks: int
-    free: list[int]
-    source: Instance | Requirements
-
-    @property
-    def ready(self) -> bool:
-        return isinstance(self.source, Instance) and self.source.phase is Phase.READY
-
-
-@dataclass(frozen=True)
-class Seat:
-    holder: Holder
-    berth: Berth
-    blocks: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -87,7 +70,7 @@ def plan(
 
 def wanted_listings(fleets: Sequence[Fleet], demand: Demand) -> Iterator[Requirements]:
     for fleet in () if demand.placement.reuse_only else fleets:
-        for holder in demand.holders:
+        for holder, *_ in alike(demand.holders):
             yield job_requirements(fleet, holder.resources, demand.placement)
 
 
@@ -98,6 +81,11 @@ def room_from(snapshot: Snapshot, in_the_way: Sequence[Instance]) -> MakeRoom | 
     return next(map(MakeRoom, ending + idle), None)
 
 
+def leaving(snapshot: Snapshot, fleet: Fleet) -> list[Instance]:
+    """The instances that are ending, or that may be ended to make room."""
+    return [i for i in snapshot.members(fleet) if i.cause is not None or snapshot.may_give_way(i)]
+
+
 def usable_berths(snapshot: Snapshot, fleet: Fleet, demand: Demand) -> list[Berth]:
     return [
         Berth(instance.offer, instance.total_blocks, snapshot.free_blocks(instance), instance)
@@ -106,19 +94,6 @@ def usable_berths(snapshot: Snapshot, fleet: Fleet, demand: Demand) -> list[Bert
         and (instance.phase is Phase.READY or fleet.id not in demand.setbacks)
         and filter_miss(demand.placement.filter, instance.offer) is None
     ]
-
-
-def new_berth(requirements: Requirements, offer: Offer) -> Berth:
-    total = total_blocks(offer.hardware, requirements.blocks)
-    assert total is not None, "backends lists only offers that split evenly"
-    return Berth(offer, total, list(range(total)), requirements)
-
-
-def blocks_to_take(berth: Berth, need: Resources) -> int | None:
-    if not berth.free:
-        return None
-    count = blocks_needed(need, berth.offer.hardware, berth.total_blocks)
-    return None if isinstance(count, Miss) or count > len(berth.free) else count
 
 
 def cut_for_another(offer: Offer, fleet: Fleet, need: Resources) -> bool:
@@ -141,56 +116,35 @@ def cut_for_another(offer: Offer, fleet: Fleet, need: Resources) -> bool:
 def _seat_gang(
     snapshot: Snapshot, fleet: Fleet, demand: Demand, listings: Listings, *, choosy: bool
 ) -> Place | None:
-    berths = usable_berths(snapshot, fleet, demand)
+    def party(holders: Sequence[Holder]) -> Party:
+        need = holders[0].resources
+        requirements = job_requirements(fleet, need, demand.placement)
+        listing = listings.get(key_of(requirements))
+
+        def accepts(berth: Berth) -> bool:
+            source = berth.source
+            if not choosy or not isinstance(source, Instance):
+                return True
+            own = source.made_for is not None and source.made_for == holders[0].reservation_id
+            return own or not cut_for_another(berth.offer, fleet, need)
+
+        new = new_berth(requirements, listing.offers[0]) if listing and listing.offers else None
+        return Party(holders, accepts, new)
+
     room = 0 if fleet.id in demand.setbacks else snapshot.room_to_grow(fleet)
-    seats = []
-    for holder in sorted(demand.holders, key=_size, reverse=True):
-        need = holder.resources
-        options = [
-            (berth, count)
-            for berth in berths
-            if (count := blocks_to_take(berth, need))
-            and not (
-                choosy
-                and isinstance(berth.source, Instance)
-                and cut_for_another(berth.offer, fleet, need)
-            )
-        ]
-        if not options:
-            requirements = job_requirements(fleet, need, demand.placement)
-            listing = listings.get(key_of(requirements))
-            if room < 1 or listing is None or not listing.offers:
-                return None
-            room -= 1
-            berths.append(new_berth(requirements, listing.offers[0]))
-            options = [(berths[-1], blocks_to_take(berths[-1], need) or berths[-1].total_blocks)]
-        berth, count = min(options, key=lambda option: _waste(*option))
-        seats.append(Seat(holder, berth, berth.free[:count]))
-        del berth.free[:count]
-    return Place(fleet, sorted(seats, key=lambda seat: seat.holder.position))
-
-
-def _size(holder: Holder) -> tuple[float, ...]:
-    need = holder.resources
-    return (wants_gpus(need), need.gpu.count.min, need.cpus.min, need.memory_gb.min)
-
-
-def _waste(berth: Berth, count: int) -> tuple[float, ...]:
-    """Ready before booting; then the fewest GPUs taken; then the tightest fit."""
-    gpus = len(berth.offer.hardware.gpus) * count / berth.total_blocks
-    return (not berth.ready, gpus, len(berth.free) - count, berth.offer.price)
+    berths = usable_berths(snapshot, fleet, demand)
+    seats = seat(list(map(party, alike(demand.holders))), berths, room)
+    return Place(fleet, sorted(seats, key=lambda each: each.holder.position)) if seats else None
 
 
 def _cost(place: Place) -> tuple[float, ...]:
-    berths = {seat.berth for seat in place.seats}
+    berths = {each.berth for each in place.seats}
     added = [berth for berth in berths if isinstance(berth.source, Requirements)]
     return (
         bool(added),
         any(not berth.offer.HasField("price") for berth in added),
         sum(berth.offer.price for berth in added),
-        *map(
-            sum, zip(*(_waste(seat.berth, len(seat.blocks)) for seat in place.seats), strict=True)
-        ),
+        *map(sum, zip(*(waste(each.berth, len(each.blocks)) for each in place.seats), strict=True)),
     )
 
 
@@ -198,16 +152,22 @@ def _in_the_way(
     snapshot: Snapshot, fleet: Fleet, demand: Demand, listings: Listings
 ) -> list[Instance]:
     """The instances whose end could let the fleet take the gang."""
-    leaving = [
-        i for i in snapshot.members(fleet) if i.cause is not None or snapshot.may_give_way(i)
-    ]
-    if leaving and _seat_gang(snapshot.without(leaving), fleet, demand, listings, choosy=False):
-        return leaving
-    if snapshot.without(leaving).room_to_grow(fleet) < 1:
+    setback = demand.setbacks.get(fleet.id)
+    if setback is not None and setback[0] != NO_CAPACITY:
         return []
-    holding_stock = {
-        machine_id
-        for requirements in wanted_listings([fleet], demand)
-        for machine_id in listings[key_of(requirements)].held_by_machine_ids
-    }
-    return [instance for instance in snapshot.instances if instance.id in holding_stock]
+    going = leaving(snapshot, fleet)
+    after = snapshot.without(going)
+    if going and _seat_gang(after, fleet, demand, listings, choosy=False):
+        return going
+    if after.room_to_grow(fleet) < 1:
+        return []
+    mine = [listings[key_of(requirements)] for requirements in wanted_listings([fleet], demand)]
+    holding_stock = {key for listing in mine for key in listing.held_by_machine_ids}
+    # Stock shows in a listing a moment before the end that returned it is recorded here.
+    restocked = {offer.backend for listing in mine for offer in listing.offers if setback}
+    return [
+        instance
+        for instance in snapshot.instances
+        if instance.id in holding_stock
+        or (instance.dismissed and instance.offer.backend in restocked)
+    ]

@@ -3,16 +3,14 @@
 from moorage.v1.fleet_pb2 import Choice, Prospects
 from moorage_fleet.listings import Listings, key_of
 from moorage_fleet.planning import (
-    Berth,
     Demand,
     NoRoom,
-    blocks_to_take,
     cut_for_another,
-    new_berth,
     plan,
     usable_berths,
     wanted_listings,
 )
+from moorage_fleet.seating import Berth, blocks_to_take, new_berth
 from moorage_fleet.shortage import explain_shortage
 from moorage_fleet.snapshot import Snapshot
 from moorage_fleet.tables import Fleet, Instance

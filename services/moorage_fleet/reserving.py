@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from moorage.v1 import common_pb2
 from moorage.v1.common_pb2 import Cause
 from moorage.v1.fleet_pb2 import ReserveBlocksRequest
-from moorage_fleet.ledger import Ledger, holders_where
+from moorage_fleet.ledger import Ledger, holders_where, settled
 from moorage_fleet.listings import Listings, fetch_listings
-from moorage_fleet.planning import AskOffers, Berth, Demand, MakeRoom, NoRoom, Place, plan
+from moorage_fleet.planning import NO_CAPACITY, AskOffers, Demand, MakeRoom, NoRoom, Place, plan
+from moorage_fleet.seating import Berth
 from moorage_fleet.shortage import explain_shortage, setback_from
-from moorage_fleet.snapshot import read_snapshot
+from moorage_fleet.snapshot import Snapshot, read_snapshot
 from moorage_fleet.tables import (
     Holder,
     Instance,
@@ -60,18 +60,16 @@ def open_reservation(ledger: Ledger, request: ReserveBlocksRequest) -> None:
     if not taken:
         advance(ledger, reservation, {})
     elif all(holder.released for holder in holders_where(tx, holders.c.id.in_(taken))):
-        reservations.update(tx, _finished(reservation, Stage.RELEASED, ledger.now))
+        reservations.update(tx, settled(reservation, Stage.RELEASED, ledger.now))
     else:
         raise invalid_request(f"Holder {taken[0]} is already in a reservation.")
 
 
 def advance(ledger: Ledger, reservation: Reservation, listings: Listings) -> AskOffers | None:
     """Takes a reservation as far as it can go without asking anyone."""
-    gang = holders_where(ledger.tx, holders.c.reservation_id == reservation.id, ~holders.c.released)
+    gang = holders_where(ledger.tx, holders.c.reservation_id == reservation.id)
     changed: Reservation | AskOffers
-    if not gang:
-        changed = _finished(reservation, Stage.RELEASED, ledger.now)
-    elif reservation.stage is Stage.PLACING:
+    if reservation.stage is Stage.PLACING:
         changed = _place(ledger, reservation, gang, listings)
     else:
         changed = _check_instances(ledger, reservation, gang)
@@ -86,34 +84,42 @@ def _place(
     ledger: Ledger, reservation: Reservation, gang: Sequence[Holder], listings: Listings
 ) -> Reservation | AskOffers:
     snapshot, now = read_snapshot(ledger.tx, ledger.project), ledger.now
-    demand = Demand(gang, reservation.placement, reservation.setbacks)
+    setbacks = {
+        fleet_id: setback
+        for fleet_id, setback in reservation.setbacks.items()
+        if not (reservation.stock_returned and setback[0] == NO_CAPACITY)
+    }
+    demand = Demand(gang, reservation.placement, setbacks)
     match plan(snapshot, demand, listings):
         case AskOffers() as ask:
             return ask
         case Place() as place:
-            _carry_out(ledger, reservation, place)
+            _carry_out(ledger, snapshot, reservation, place)
             if all(seat.berth.ready for seat in place.seats):
-                return _finished(reservation, Stage.READY, now)
-            return replace(reservation, stage=Stage.PROVISIONING, wait=None)
+                return settled(reservation, Stage.READY, now)
+            return replace(
+                reservation,
+                stage=Stage.PROVISIONING,
+                wait=None,
+                setbacks=setbacks,
+                stock_returned=False,
+            )
         case MakeRoom(instance) if expired(reservation.wait, _ROOM, now):
             message = (
-                f"No capacity. Instance {instance.name} had to end to make room, and had not "
-                f"after {spoken_duration(_ROOM_LIMIT_S)}. See `moorage fleet`."
+                f"No capacity. Instance {instance.name} had to end to make room, and was still "
+                f"there after {spoken_duration(_ROOM_LIMIT_S)}. See `moorage fleet`."
             )
-            reason = common_pb2.REASON_FAILED_TO_START_DUE_TO_NO_CAPACITY
-            return failed(reservation, caused(reason, message, now), now)
+            return failed(reservation, caused(NO_CAPACITY, message, now), now)
         case MakeRoom(instance):
-            # With stock coming back, a search that found none is worth another try.
-            setbacks = {} if instance.cause is None else reservation.setbacks
             ledger.give_way(instance, f"run {reservation.run.name}")
             message = f"instance {instance.name} is ending, to make room"
             wait = waiting(reservation.wait, _ROOM, message, now, _ROOM_LIMIT_S)
-            return replace(reservation, wait=wait, setbacks=setbacks)
+            return replace(reservation, wait=wait)
         case NoRoom():
             return failed(reservation, explain_shortage(snapshot, demand, listings, now), now)
 
 
-def _carry_out(ledger: Ledger, reservation: Reservation, place: Place) -> None:
+def _carry_out(ledger: Ledger, snapshot: Snapshot, reservation: Reservation, place: Place) -> None:
     fleet = place.fleet if place.fleet.id else ledger.add_fleet(place.fleet)
     added: dict[Berth, Instance] = {}
     for seat in place.seats:
@@ -123,6 +129,11 @@ def _carry_out(ledger: Ledger, reservation: Reservation, place: Place) -> None:
                 added[seat.berth] = ledger.add_instance(fleet, seat.berth, reservation)
             instance = added[seat.berth]
         ledger.take(seat.holder, reservation.run, instance, seat.blocks)
+    if added and fleet.spec.nodes.min:
+        # One that only `nodes.min` kept past its idle time may go now.
+        for instance in snapshot.staying(fleet):
+            if not snapshot.held.get(instance.id):
+                instances.wake(ledger.tx, instance.id)
 
 
 def _check_instances(
@@ -132,7 +143,7 @@ def _check_instances(
     lost = [instance for instance in used if instance.cause is not None]
     if not lost and all(holder.instance_id for holder in gang):
         ready = all(instance.phase is Phase.READY for instance in used)
-        return _finished(reservation, Stage.READY, ledger.now) if ready else reservation
+        return settled(reservation, Stage.READY, ledger.now) if ready else reservation
     # No job has started, so the gang can be placed afresh.
     for holder in gang:
         ledger.unseat(holder, reservation.run)
@@ -147,11 +158,7 @@ def _check_instances(
 
 
 def failed(reservation: Reservation, cause: Cause, now: float) -> Reservation:
-    return replace(_finished(reservation, Stage.FAILED, now), cause=cause)
-
-
-def _finished(reservation: Reservation, stage: Stage, now: float) -> Reservation:
-    return replace(reservation, stage=stage, wait=None, finished_at=now)
+    return replace(settled(reservation, Stage.FAILED, now), cause=cause)
 
 
 class ReservationDriver(Driver[Reservation]):

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from moorage.v1 import common_pb2
 from moorage.v1.backends_pb2 import ListOffersResponse
 from moorage_fleet.ledger import Ledger
 from moorage_fleet.listings import fetch_listings, fleet_requirements, why_no_offers
-from moorage_fleet.planning import new_berth, room_from
+from moorage_fleet.planning import room_from
+from moorage_fleet.seating import new_berth
 from moorage_fleet.snapshot import Snapshot, read_snapshot
 from moorage_fleet.tables import Fleet, Instance, Phase, fleets, instances
 from moorage_kit import events
@@ -20,12 +20,6 @@ from moorage_kit.wording import counted
 
 if TYPE_CHECKING:
     from moorage.v1.backends_pb2_grpc import BackendServiceAsyncStub
-
-_ASKED_FOR = (
-    common_pb2.REASON_TERMINATED_BY_USER,
-    common_pb2.REASON_IDLE_TIMEOUT,
-    common_pb2.REASON_FLEET_SPEC_MISMATCH,
-)
 
 
 def shortfall(snapshot: Snapshot, fleet: Fleet) -> int:
@@ -68,10 +62,7 @@ def _lacking(fleet: Fleet, kind: str, missing: int, why: str, now: float) -> Fle
 
 
 def _failed_to_come_up(instance: Instance) -> bool:
-    cause = instance.cause
-    return (
-        cause is not None and cause.reason not in _ASKED_FOR and instance.phase is not Phase.READY
-    )
+    return not instance.dismissed and instance.phase is not Phase.READY
 
 
 class FleetDriver(Driver[Fleet]):
@@ -107,7 +98,7 @@ class FleetDriver(Driver[Fleet]):
         for instance in filter(_failed_to_come_up, last_ended):
             assert instance.cause is not None
             if (retry_at := instant(instance.cause.time) + pause_s) > now:
-                why = f"{instance.name} ended: {instance.cause.message.removesuffix('.')}"
+                why = f"instance {instance.name} ended: {instance.cause.message.removesuffix('.')}"
                 await self._lease.commit(_lacking(row, "offers", missing, why, now))
                 return retry_at
         listing = await fleet_listing(self._backends, row)

@@ -1,13 +1,14 @@
 """A project's capacity at one moment: all that a placement may look at."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import sqlalchemy as sa
 
 from moorage.v1.spec_pb2 import FleetSpec, Placement
-from moorage_fleet.tables import Fleet, Instance, Phase, blocks, fleets, instances
+from moorage_fleet.tables import Fleet, Instance, Phase, blocks, fleets, instances, reservations
 from moorage_kit.database import Tx
 
 DEFAULT_FLEET = "default"
@@ -20,6 +21,8 @@ class Snapshot:
     # Every instance that has not ended, of deleted fleets too.
     instances: Sequence[Instance]
     held: Mapping[str, Set[int]]
+    # The reservations that are not yet ready, failed or released.
+    unsettled: Set[str] = frozenset()
 
     def allowed_fleets(self, placement: Placement) -> list[Fleet]:
         """A fleet with an empty id is the default one, which is stored when first used."""
@@ -57,18 +60,23 @@ class Snapshot:
         return [index for index in range(instance.total_blocks) if index not in held]
 
     def is_spare(self, instance: Instance) -> bool:
-        """True if no job holds it and its fleet can do without it."""
-        fleet = next(fleet for fleet in self.fleets if fleet.id == instance.fleet_id)
+        """True if no job holds it, no gang may come back to it, and its fleet can do without it."""
         return (
             instance.cause is None
             and not self.held.get(instance.id)
-            and len(self.staying(fleet)) > fleet.spec.nodes.min
+            and instance.made_for not in self.unsettled
+            and instance.fleet_id in self._fleets_above_minimum
         )
 
     def may_give_way(self, instance: Instance) -> bool:
         """An instance that would idle out anyway may go early, so that another can be made."""
-        idles_out = instance.phase is Phase.READY and instance.idle_limit_s is not None
-        return idles_out and self.is_spare(instance)
+        unused = instance.phase is Phase.READY or instance.made_for is not None
+        return unused and instance.idle_limit_s is not None and self.is_spare(instance)
+
+    @cached_property
+    def _fleets_above_minimum(self) -> set[str]:
+        sizes = Counter(each.fleet_id for each in self.instances if each.cause is None)
+        return {fleet.id for fleet in self.fleets if sizes[fleet.id] > fleet.spec.nodes.min}
 
     def without(self, gone: Collection[Instance]) -> "Snapshot":
         ids = {instance.id for instance in gone}
@@ -85,4 +93,25 @@ def read_snapshot(tx: Tx, project: str) -> Snapshot:
         fleets.where(tx, fleets.unfinished, fleets.c.project == project),
         instances.where(tx, *live),
         held,
+        unsettled_reservations(tx, project),
     )
+
+
+def unsettled_reservations(tx: Tx, project: str) -> set[str]:
+    here = (reservations.unfinished, reservations.c.project == project)
+    return set(tx.execute(sa.select(reservations.c.id).where(*here)).scalars())
+
+
+def is_spare(tx: Tx, instance: Instance) -> bool:
+    """`Snapshot.is_spare` for one instance, without reading all the others."""
+    if tx.execute(sa.select(blocks).filter_by(instance_id=instance.id).limit(1)).first():
+        return False
+    staying = sa.select(sa.func.count()).where(
+        instances.unfinished,
+        instances.c.project == instance.project,
+        instances.c.fleet_id == instance.fleet_id,
+        instances.c.cause.is_(None),
+    )
+    size: int = tx.execute(staying).scalar_one()
+    awaited = instance.made_for in unsettled_reservations(tx, instance.project)
+    return not awaited and size > fleets.require(tx, instance.fleet_id).spec.nodes.min

@@ -4,6 +4,7 @@ from enum import StrEnum, auto
 
 import sqlalchemy as sa
 
+from moorage.v1 import common_pb2
 from moorage.v1.common_pb2 import Cause, Target
 from moorage.v1.resources_pb2 import Endpoint, Offer, Requirements, Resources
 from moorage.v1.spec_pb2 import FleetSpec, Placement
@@ -14,6 +15,12 @@ from moorage_kit.rows import Proto, Row, Rows, enum_text, reconciled_table
 
 FLEET_NEWS = "fleet"
 RESERVATION_NEWS = "reservation"
+
+_ASKED_FOR = (
+    common_pb2.REASON_TERMINATED_BY_USER,
+    common_pb2.REASON_IDLE_TIMEOUT,
+    common_pb2.REASON_FLEET_SPEC_MISMATCH,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +78,11 @@ class Instance(Row):
         return f"{self.fleet_name}-{self.number}"
 
     @property
+    def dismissed(self) -> bool:
+        """True if it ends because it is not wanted, and not through a failure."""
+        return self.cause is not None and self.cause.reason in _ASKED_FOR
+
+    @property
     def targets(self) -> tuple[Target, Target]:
         return (
             Target(type="instance", id=self.id, name=self.name),
@@ -95,6 +107,8 @@ class Reservation(Row):
     stage: Stage = Stage.PLACING
     # By fleet id: the fleets that failed to bring an instance up for it, with reason and message.
     setbacks: Mapping[str, tuple[int, str]] = field(default_factory=dict)
+    # A machine was given back since it was last placed, so a search that found none may find one.
+    stock_returned: bool = False
     cause: Cause | None = None
 
 
@@ -126,6 +140,19 @@ def _instance_news(tx: Tx, instance: Instance) -> None:
     for reservation_id in tx.execute(seated).scalars():
         tx.announce(RESERVATION_NEWS, reservation_id)
         reservations.wake(tx, reservation_id)
+
+
+def _reservation_news(tx: Tx, reservation: Reservation) -> None:
+    tx.announce(RESERVATION_NEWS, reservation.id)
+    if reservation.finished_at is not None:
+        # What was kept for it may be spare now.
+        kept = sa.select(instances.c.id).where(
+            instances.unfinished,
+            instances.c.project == reservation.project,
+            instances.c.made_for == reservation.id,
+        )
+        for instance_id in tx.execute(kept).scalars():
+            instances.wake(tx, instance_id)
 
 
 fleets = Rows(
@@ -177,10 +204,11 @@ reservations = Rows(
         sa.Column("placement", Proto(Placement), nullable=False),
         sa.Column("stage", enum_text(Stage), nullable=False),
         sa.Column("setbacks", sa.JSON, nullable=False),
+        sa.Column("stock_returned", sa.Boolean, nullable=False),
         sa.Column("cause", Proto(Cause)),
     ),
     Reservation,
-    news=lambda tx, reservation: tx.announce(RESERVATION_NEWS, reservation.id),
+    news=_reservation_news,
 )
 
 holders = sa.Table(

@@ -66,6 +66,7 @@ def upgrade() -> None:
         sa.Column("placement", sa.LargeBinary(), nullable=False),
         sa.Column("stage", sa.String(32), nullable=False),
         sa.Column("setbacks", sa.JSON(), nullable=False),
+        sa.Column("stock_returned", sa.Boolean, nullable=False),
         sa.Column("cause", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
