@@ -108,11 +108,9 @@ class AttemptDriver(Driver[Attempt]):
             return error
 
     async def _commit(self, outcome: Attempt) -> None:
-        if outcome.stage is self._lease.row.stage:
-            await self._lease.commit(outcome)
-        else:
+        if outcome.stage is not self._lease.row.stage:
             self._rounds = 0
-            await self._lease.commit(outcome, lambda tx: machines.wake(tx, outcome.machine_id))
+        await self._lease.commit(outcome)
 
     def _next_round(self, cap_s: float) -> float:
         self._rounds += 1

@@ -28,12 +28,13 @@ class MachineDriver(Driver[Machine]):
         self._lease = lease
         self._catalog: Catalog | None = None
         self._catalog_at = 0.0
-        self._refused_id: str | None = None
+        # What the search needs of a failed attempt never changes, so each is read once.
+        self._failed: dict[str, Attempt] = {}
 
     async def step(self, row: Machine) -> float | None:
         db, clock = self._world.db, self._world.clock
+        mine = attempts.c.machine_id == row.id
         if row.cause is not None:
-            mine = attempts.c.machine_id == row.id
             if not await db.read(lambda tx: attempts.where(tx, mine, attempts.unfinished)):
                 await self._lease.commit(replace(row, finished_at=clock.now()))
             return None
@@ -44,13 +45,14 @@ class MachineDriver(Driver[Machine]):
         if current.fault is not None and current.ever_up:
             await self._end(row, _loss(current, clock.now()))
         elif current.fault is not None:
-            self._refused_id = key
+            if not self._failed:
+                self._failed = {a.id: a for a in await db.read(lambda tx: attempts.where(tx, mine))}
+            self._failed[current.id] = current
             return await self._search(row)
         return None
 
     async def _search(self, row: Machine) -> float | None:
-        world = self._world
-        failed = await world.db.read(lambda tx: attempts.where(tx, attempts.c.machine_id == row.id))
+        world, failed = self._world, list(self._failed.values())
         if self._catalog is None or world.clock.now() > self._catalog_at + _CATALOG_LIFE_S:
             self._catalog = await self._providers.catalog(row.project, row.requirements)
             self._catalog_at = world.clock.now()
@@ -79,7 +81,7 @@ class MachineDriver(Driver[Machine]):
         await self._lease.commit(replace(row, cause=cause, wait=None))
 
     def give_up(self, row: Machine, cause: Cause) -> Machine | None:
-        between_attempts = row.cause is None and row.attempt_id in (None, self._refused_id)
+        between_attempts = row.cause is None and row.attempt_id in (None, *self._failed)
         return replace(row, cause=cause, wait=None) if between_attempts else None
 
 

@@ -6,6 +6,7 @@ import sqlalchemy as sa
 from moorage.v1.common_pb2 import Cause
 from moorage.v1.resources_pb2 import Endpoint, Offer, Requirements
 from moorage_backends.adapter import Fault, Scope
+from moorage_kit.database import Tx
 from moorage_kit.replicas import replicas_table
 from moorage_kit.rows import Proto, Row, Rows, enum_text, reconciled_table
 
@@ -79,6 +80,13 @@ machines = Rows(
     news=lambda tx, machine: tx.announce(MACHINE_NEWS, machine.id),
 )
 
+
+def _attempt_news(tx: Tx, attempt: Attempt) -> None:
+    tx.announce(MACHINE_NEWS, attempt.machine_id)
+    if attempt.stage in (Stage.DELETING, Stage.SETTLED):
+        machines.wake(tx, attempt.machine_id)
+
+
 attempts = Rows(
     reconciled_table(
         "attempts",
@@ -103,7 +111,7 @@ attempts = Rows(
         sa.Index("attempts_by_failure", "failed_at"),
     ),
     Attempt,
-    news=lambda tx, attempt: tx.announce(MACHINE_NEWS, attempt.machine_id),
+    news=_attempt_news,
 )
 
 sweeps = Rows(

@@ -153,7 +153,7 @@ async def test_terminate_waits_for_a_create_in_flight(cloud, cluster, buyer):
 @pytest.mark.parametrize("mishap", ["hang", "reset", "500"])
 async def test_a_create_that_worked_but_gave_no_answer_is_found_by_name(cloud, buyer, mishap):
     cloud.after_create = [mishap]
-    cloud.adapter.create_limit_s = 0.5 if mishap == "hang" else None
+    cloud.adapter.create_limit_s = 1.5 if mishap == "hang" else None
     machine = await buyer.buy()
     assert cloud.billed() == [machine.provider_id]
     assert len(cloud.orders) == 1

@@ -1,12 +1,14 @@
 """If capacity exists, the search gets it; if not, it says what really stood in the way."""
 
+from dataclasses import replace
+
 import pytest
 
 from moorage.v1 import backends_pb2 as api
 from moorage.v1 import common_pb2
 from moorage.v1.resources_pb2 import Range, Resources
 from moorage_kit.timeouts import Timeouts
-from tests.fakes.cloud import Buyer, Cloud, offer
+from tests.fakes.cloud import Buyer, Cloud, CloudAdapter, offer
 from tests.support.waiting import eventually
 
 
@@ -133,6 +135,46 @@ async def test_a_machine_that_never_comes_up_is_a_refusal_and_is_deleted(cloud, 
     assert machine.attempts[0].failure == "the machine was not up after 15m"
     await buyer.until(lambda machine: machine.attempts[0].status == api.ATTEMPT_STATUS_SETTLED)
     assert cloud.billed() == [machine.provider_id]
+
+
+async def test_a_lookup_that_never_works_holds_the_search_only_for_a_while(cloud, cluster, buyer):
+    cloud.failing = {"create": 500, "find": 503}
+    await buyer.create()
+    await buyer.waits_for("cannot learn whether")
+    cloud.failing = {"find": 503}
+    cluster.clock.jump(cluster.timeouts.settle_s)
+    await eventually(cloud.billed)
+    cloud.failing = {}
+    assert cloud.billed() == [(await buyer.outcome()).provider_id]
+
+
+class FaultyAdapter(CloudAdapter):
+    """Its answers make the steps themselves raise."""
+
+    def __init__(self, sound):
+        vars(self).update(vars(sound))
+        self.lists_junk = False
+
+    async def list_offers(self, requirements):
+        return [None] if self.lists_junk else await super().list_offers(requirements)
+
+    async def find(self, order, provider_id):
+        return [replace(each, hardware="junk") for each in await super().find(order, provider_id)]
+
+
+async def test_steps_that_keep_raising_end_the_machine_and_its_bill(cloud, cluster):
+    adapter = FaultyAdapter(cloud.adapter)
+    cluster.adapters = {"main": {"cloud": adapter}}
+    buyer = Buyer(await cluster.start("backends", timeouts=Timeouts(trouble_s=40)))
+    await buyer.create()
+    await buyer.waits_for("TypeError")
+    adapter.lists_junk = True
+    cluster.clock.jump(40)
+    await buyer.waits_for("AttributeError")
+    cluster.clock.jump(40)
+    ended = await buyer.until(lambda machine: machine.status == api.MACHINE_STATUS_TERMINATED)
+    assert ended.cause.reason == common_pb2.REASON_SERVER_ERROR
+    assert cloud.billed() == []
 
 
 async def test_hanging_calls_hold_up_no_other_machine(cloud, buyer):

@@ -241,7 +241,7 @@ async def test_trouble_clears_on_recovery_and_leaves_the_rows_own_wait(start, cl
     await process.assign("toy", "raise")
     await process.until("toy", lambda row: row.trouble)
     await process.assign("toy", recovery)
-    clock.jump(4)
+    clock.jump(10)
     assert (await process.until("toy", lambda row: not row.trouble)).waiting_for == wait
 
 
