@@ -7,7 +7,8 @@ import sqlalchemy as sa
 from moorage.v1.common_pb2 import Event, EventFilter, Target
 from moorage_kit.clock import instant, timestamp
 from moorage_kit.database import Tx
-from moorage_kit.paging import PageRequest, page_size, position_in, token_for
+from moorage_kit.errors import require_id
+from moorage_kit.paging import PageRequest, number_in, page_size, token_for
 from moorage_kit.rows import Proto
 
 _MAX_MESSAGE_CHARACTERS = 1000
@@ -49,11 +50,13 @@ def record(tx: Tx, project: str, now: float, message: str, *targets: Target) -> 
 def list_events(tx: Tx, request: EventsRequest) -> tuple[list[Event], str]:
     size, wanted = page_size(request), request.filter
     query = sa.select(_events.c.id, _events.c.event).where(_events.c.project == request.project)
-    if after := position_in(request, int):
+    if after := number_in(request):
         query = query.where(_events.c.id > after)
     if wanted.run_id:
+        require_id("filter.run_id", wanted.run_id)
         query = query.where(_events.c.run_id == wanted.run_id)
     if wanted.fleet_id:
+        require_id("filter.fleet_id", wanted.fleet_id)
         query = query.where(_events.c.fleet_id == wanted.fleet_id)
     if wanted.HasField("since"):
         query = query.where(_events.c.created_at >= instant(wanted.since))

@@ -1,7 +1,8 @@
 """Pages by key, so that rows added between two pages are neither skipped nor repeated."""
 
 import base64
-from typing import Any, Protocol, TypeVar
+import json
+from typing import Annotated, Protocol, TypeVar
 
 import pydantic
 import sqlalchemy as sa
@@ -14,6 +15,12 @@ T = TypeVar("T")
 
 _DEFAULT_SIZE = 100
 _MAX_SIZE = 1000
+
+# Clients can make tokens up, and what is in one goes into a query.
+_NUMBER = pydantic.TypeAdapter[int](Annotated[int, pydantic.Field(ge=0, lt=2**63)])
+_AGE_AND_ID = pydantic.TypeAdapter[tuple[float, str]](
+    tuple[pydantic.FiniteFloat, Annotated[str, pydantic.Field(pattern=r"^[\w.-]+$")]]
+)
 
 
 class PageRequest(Protocol):
@@ -28,23 +35,25 @@ def page_size(request: PageRequest) -> int:
 
 
 def token_for(position: object) -> str:
-    return base64.urlsafe_b64encode(pydantic.TypeAdapter(Any).dump_json(position)).decode()
+    return base64.urlsafe_b64encode(json.dumps(position).encode()).decode()
 
 
-def position_in(request: PageRequest, shape: type[T]) -> T | None:
+def number_in(request: PageRequest) -> int:
+    return _position_in(request, _NUMBER) or 0
+
+
+def _position_in(request: PageRequest, shape: pydantic.TypeAdapter[T]) -> T | None:
     if not request.page_token:
         return None
     try:
-        return pydantic.TypeAdapter(shape).validate_json(
-            base64.urlsafe_b64decode(request.page_token)
-        )
+        return shape.validate_json(base64.urlsafe_b64decode(request.page_token))
     except ValueError:
         raise invalid_request("page_token is not one that this list gave out.") from None
 
 
 def slice_page(request: PageRequest, items: list[T]) -> tuple[list[T], str]:
     """A page of a list that is worked out afresh for each call."""
-    start = max(position_in(request, int) or 0, 0)
+    start = number_in(request)
     end = start + page_size(request)
     return items[start:end], token_for(end) if end < len(items) else ""
 
@@ -54,7 +63,7 @@ def newest_first(
 ) -> tuple[list[R], str]:
     size = page_size(request)
     query = rows.select(*conditions).order_by(rows.c.created_at.desc(), rows.c.id.desc())
-    if after := position_in(request, tuple[float, str]):
+    if after := _position_in(request, _AGE_AND_ID):
         query = query.where(sa.tuple_(rows.c.created_at, rows.c.id) < after)
     found = rows.fetch(tx, query.limit(size + 1))
     return found[:size], token_after(found[size - 1]) if len(found) > size else ""

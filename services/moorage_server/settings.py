@@ -1,5 +1,6 @@
 """The server's settings: `server.yml` for what it offers, and the environment for where it runs."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,6 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from moorage import config
 from moorage.config.base import Section
+from moorage.config.fields import AnyCase
 from moorage.config.source import Fault
 from moorage.config.values import parse_duration, parse_size
 from moorage.v1.resources_pb2 import Gpu
@@ -21,14 +23,15 @@ Size = Annotated[float, BeforeValidator(parse_size), Field(gt=0)]
 
 def _supported(backend: object) -> object:
     kind = backend.get("type", "local") if isinstance(backend, dict) else "local"
-    if kind != "local":
+    if str(kind).strip().lower() != "local":
         raise ValueError(f"the backend `{kind}` is not supported yet; there is only `local`")
     return backend
 
 
 def _parse_gpu(text: str) -> Gpu:
     name, _, size = (part.strip() for part in text.partition(":"))
-    if not name or not size:
+    # In a run, `H100:8` is a count, so a size needs its unit.
+    if not name or not size[-1:].isalpha():
         raise ValueError("write one GPU as NAME:SIZE, such as `H100:80GB`")
     return Gpu(
         vendor="nvidia", name=name.replace(" ", ""), memory_gb=parse_size(size), declared=True
@@ -41,7 +44,7 @@ def _is_gpu(text: str) -> str:
 
 
 class LocalBackend(Section):
-    type: Literal["local"]
+    type: Annotated[Literal["local"], AnyCase]
     max_instances: int = Field(32, ge=0, le=1000)
     cpu: int | None = Field(None, ge=1, le=1024)
     memory: Size | None = None
@@ -57,10 +60,12 @@ class LocalBackend(Section):
 
 
 class Project(Section):
-    name: str = Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,49}$")
+    name: str
     backends: list[Annotated[LocalBackend, BeforeValidator(_supported)]] | None = None
 
     def _faults(self) -> Iterator[Fault]:
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,49}", self.name):
+            yield Fault(("name",), "use up to 50 letters, digits, `-` and `_`")
         if len(self.backends or ()) > 1:
             yield Fault(("backends", 1), "`local` is listed twice")
 
