@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Runs each service as its own process on this machine, until one exits or you press Ctrl-C.
+# See docs/server.md.
+set -euo pipefail
+
+: "${MOORAGE_DATABASE_URL:?must name a PostgreSQL database: postgresql://USER@HOST/NAME}"
+: "${MOORAGE_ADMIN_TOKEN:?must hold the token that clients will present}"
+
+services=(runs jobs fleet backends)
+port=${MOORAGE_FIRST_PORT:-7400}
+for service in "${services[@]}"; do
+    export "MOORAGE_${service^^}_ADDRESS=127.0.0.1:$((port++))"
+done
+
+trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT
+for service in "${services[@]}"; do
+    moorage server --only "$service" &
+done
+echo "Clients use MOORAGE_SERVER=$MOORAGE_RUNS_ADDRESS, with the token in MOORAGE_TOKEN." >&2
+wait -n
