@@ -76,7 +76,7 @@ def postgres():
 def database_url(request):
     """Runs a test on both databases. None stands for SQLite."""
     if request.param == "postgres":
-        return request.getfixturevalue("postgres").new_database()
+        return request.getfixturevalue("postgres").emptied_database()
     return None
 
 

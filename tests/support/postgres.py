@@ -9,6 +9,14 @@ from pathlib import Path
 
 from tests.support.waiting import free_port
 
+_DROP_SCHEMAS = """
+DO $$ DECLARE name text; BEGIN
+    FOR name IN SELECT nspname FROM pg_namespace WHERE nspname !~ '^(pg_|information_schema)' LOOP
+        EXECUTE format('DROP SCHEMA %I CASCADE', name);
+    END LOOP;
+END $$
+"""
+
 
 def server_programs():
     """The directory of initdb and pg_ctl, which Debian keeps off the path."""
@@ -37,7 +45,7 @@ class Postgres:
         return self
 
     def __exit__(self, *_):
-        self.stop()
+        self._run("pg_ctl", "-D", "data", "-m", "immediate", "-w", "stop")
         shutil.rmtree(self._directory)
 
     def start(self):
@@ -49,7 +57,15 @@ class Postgres:
 
     def new_database(self):
         name = f"test{next(self._numbers)}"
-        self._run("createdb", "-h", "127.0.0.1", "-p", str(self.port), "-U", "moorage", name)
+        self._run("psql", self._url("postgres"), "-c", f"CREATE DATABASE {name}")
+        return self._url(name)
+
+    def emptied_database(self):
+        """The same database each time, which is far quicker to make and remove than a new one."""
+        self._run("psql", self._url("postgres"), "-c", _DROP_SCHEMAS)
+        return self._url("postgres")
+
+    def _url(self, name):
         return f"postgresql://moorage@127.0.0.1:{self.port}/{name}"
 
     def _run(self, program, *arguments):

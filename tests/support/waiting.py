@@ -38,12 +38,21 @@ async def eventually(read, accept=bool):
 _ports = itertools.cycle(range(10_000 + os.getpid() % 200 * 100, 10_100 + os.getpid() % 200 * 100))
 
 
-def free_port():
-    for port in itertools.islice(_ports, 100):
+def free_ports(count):
+    """The first of this many free ports in a row."""
+    row = []
+    for port in itertools.islice(_ports, 200):
         with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             try:
                 probe.bind(("127.0.0.1", port))
             except OSError:
                 continue
-        return port
+        row = [*row, port] if row and row[-1] == port - 1 else [port]
+        if len(row) == count:
+            return row[0]
     raise AssertionError("no free port")
+
+
+def free_port():
+    return free_ports(1)

@@ -1,0 +1,119 @@
+"""Which job's cause becomes the run's, and what a host's reports mean for a job."""
+
+from dataclasses import replace
+from itertools import permutations
+
+import pytest
+
+from moorage.v1 import agent_pb2, common_pb2, fleet_pb2, jobs_pb2
+from moorage.v1.resources_pb2 import Resources
+from moorage.v1.spec_pb2 import RunSpec
+from moorage_jobs import job_rules, tables
+from moorage_jobs.job_rules import Seen
+from moorage_kit.clock import timestamp
+from moorage_kit.timeouts import Timeouts
+from moorage_kit.waits import caused, deadline_of
+from moorage_runs import run_rules
+from moorage_runs.tables import Run
+
+TIMEOUTS = Timeouts()
+RUN = Run(
+    id="r",
+    project="main",
+    created_at=0,
+    name="r",
+    spec=RunSpec(),
+    sealed_spec=b"",
+    gang=jobs_pb2.Gang(),
+)
+JOB = tables.Job(
+    id="j",
+    project="main",
+    created_at=0,
+    gang_id="g",
+    run=RUN.target,
+    name="r-0-0",
+    job_num=0,
+    replica_num=0,
+    resources=Resources(),
+    sealed_workload=b"",
+    stage=tables.Stage.PLACED,
+    instance="f-0",
+)
+RUNNING = replace(JOB, stage=tables.Stage.RUNNING)
+
+
+def ended(name, reason, at, *, started=True, exit_code=None):
+    return jobs_pb2.Job(
+        name=name,
+        status=jobs_pb2.JOB_STATUS_FAILED,
+        cause=caused(reason, "It ended.", at),
+        start_time=timestamp(0) if started else None,
+        exit_code=exit_code,
+    )
+
+
+LOST = ended("lost", common_pb2.REASON_INSTANCE_UNREACHABLE, 9)
+UNSTARTED = ended("unstarted", common_pb2.REASON_CREATING_CONTAINER_ERROR, 8, started=False)
+EARLY = ended("early", common_pb2.REASON_CONTAINER_EXITED_WITH_ERROR, 5, exit_code=3)
+LATE = ended("late", common_pb2.REASON_CONTAINER_EXITED_WITH_ERROR, 6, exit_code=4)
+SIBLING = ended("sibling", common_pb2.REASON_TERMINATED_BY_SERVER, 1, started=False)
+BY_RANK = [LOST, UNSTARTED, EARLY, LATE, SIBLING]
+
+
+@pytest.mark.parametrize("first", range(4))
+def test_the_root_cause_does_not_depend_on_the_order_of_the_jobs(first):
+    for jobs in permutations(BY_RANK[first:]):
+        run = run_rules.after_gang(RUN, jobs_pb2.Gang(jobs=jobs), 10)
+        assert run.cause.message == f"{BY_RANK[first].name}: It ended."
+
+
+def test_a_runs_cause_and_exit_code_are_written_once_and_its_other_jobs_are_stopped():
+    alive = jobs_pb2.Job(status=jobs_pb2.JOB_STATUS_RUNNING)
+    run = run_rules.after_gang(RUN, jobs_pb2.Gang(jobs=[LATE, alive]), 10)
+    assert run.ended_at is None
+    assert run_rules.stop_cause(run).reason == common_pb2.REASON_TERMINATED_BY_SERVER
+    run = run_rules.after_gang(run, jobs_pb2.Gang(jobs=[LATE, EARLY]), 11)
+    assert (run.cause.message, run.exit_code, run.ended_at) == ("late: It ended.", 4, 11)
+
+
+def test_silence_never_ends_a_running_job():
+    silent = Seen(problem="its agent does not answer")
+    job = job_rules.while_alive(RUNNING, silent, TIMEOUTS, 0)
+    job = job_rules.while_alive(job, silent, TIMEOUTS, 10**9)
+    assert (job.cause, job.gone_at) == (None, None)
+    assert "does not answer" in job.wait.message
+
+
+def test_blocks_stay_held_until_the_lost_machine_is_confirmed_gone():
+    cause = caused(common_pb2.REASON_UNREACHABLE, "It was silent.", 0)
+    instance = fleet_pb2.Instance(status=fleet_pb2.INSTANCE_STATUS_TERMINATING, cause=cause)
+    job = job_rules.while_alive(RUNNING, Seen(instance), TIMEOUTS, 1)
+    assert (job.cause.reason, job.gone_at) == (common_pb2.REASON_INSTANCE_UNREACHABLE, None)
+    instance.status = fleet_pb2.INSTANCE_STATUS_TERMINATED
+    assert job_rules.while_alive(job, Seen(instance), TIMEOUTS, 2).gone_at == 2
+
+
+def test_a_handover_has_one_deadline_and_its_end_frees_nothing_until_the_agent_agrees():
+    job = job_rules.while_alive(JOB, Seen(), TIMEOUTS, 0)
+    job = job_rules.while_alive(job, Seen(problem="no answer"), TIMEOUTS, 100)
+    assert deadline_of(job.wait) == TIMEOUTS.boot_s
+    job = job_rules.while_alive(job, Seen(problem="no answer"), TIMEOUTS, TIMEOUTS.boot_s)
+    assert (job.cause.reason, job.gone_at) == (
+        common_pb2.REASON_WAITING_RUNNER_LIMIT_EXCEEDED,
+        None,
+    )
+    stopped = agent_pb2.JobReport(
+        phase=agent_pb2.JOB_PHASE_ENDED, ending=agent_pb2.JOB_ENDING_STOPPED
+    )
+    after = job_rules.while_alive(job, Seen(report=stopped), TIMEOUTS, 1000)
+    assert (after.cause, after.gone_at) == (job.cause, 1000)
+
+
+def test_an_ended_job_waits_for_its_log_only_while_there_is_hope():
+    job = replace(RUNNING, gone_at=0, log_size=10)
+    job = replace(job, wait=job_rules.log_wait(job, Seen(), 9, TIMEOUTS, 0))
+    assert job.wait is not None
+    assert job_rules.log_wait(job, Seen(), 10, TIMEOUTS, 1) is None
+    assert job_rules.log_wait(job, Seen(forgotten=True), 9, TIMEOUTS, 1) is None
+    assert job_rules.log_wait(job, Seen(), 9, TIMEOUTS, TIMEOUTS.unreachable_s) is None
