@@ -22,6 +22,7 @@ from tests.support.waiting import eventually
 
 TIMEOUTS = Timeouts(max_backoff_s=0.05)
 FOR_EVER_S = 3600
+SCHEMA = "moorage_toys"
 
 only_postgres = pytest.mark.parametrize(
     "database_url", [pytest.param("postgres", marks=pytest.mark.postgres)], indirect=True
@@ -40,6 +41,12 @@ replicas_table(metadata)
 toys = Rows(
     reconciled_table("toys", metadata, sa.Column("task", sa.Text), sa.Column("note", sa.Text)), Toy
 )
+
+
+def create_tables(tx):
+    if tx.on_postgres:
+        tx.execute(sa.schema.CreateSchema(SCHEMA, if_not_exists=True))
+    metadata.create_all(tx.connection)
 
 
 class StillClock(JumpingClock):
@@ -121,7 +128,7 @@ class Process:
         self._tasks = []
 
     async def start(self, lease_s):
-        await self.db.write(lambda tx: metadata.create_all(tx.connection))
+        await self.db.write(create_tables)
         self._replica = Replica(self.db, [toys], lease_s)
         await self._replica.join()
         loop = Reconciler(self.db, toys, lambda lease: ToyDriver(self, lease), self.clock, TIMEOUTS)
@@ -172,7 +179,7 @@ async def start(database_url, tmp_path, clock):
     started = []
 
     async def start(name="a", lease_s=FOR_EVER_S, url=database_url):
-        db = PostgresDatabase(url, "public") if url else SqliteDatabase(tmp_path / "toys.sqlite")
+        db = PostgresDatabase(url, SCHEMA) if url else SqliteDatabase(tmp_path / "toys.sqlite")
         started.append(process := Process(name, db, clock))
         await process.start(lease_s)
         return process
