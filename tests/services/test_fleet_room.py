@@ -125,6 +125,7 @@ async def test_a_gang_that_needs_more_gpus_than_exist_does_not_evict_its_own_ins
     assert refused.cause.reason == common_pb2.REASON_FAILED_TO_START_DUE_TO_NO_CAPACITY
     fleet = await fleets.get("default", include_ended=True)
     assert [instance.busy_blocks for instance in fleet.instances] == [0, 0]
+    assert statuses(fleet).count(IDLE) == 1
 
 
 async def test_the_wait_for_room_has_a_deadline(cluster):
