@@ -126,6 +126,8 @@ class Reconciler(Generic[R]):
         self._clock = clock
         self._timeouts = timeouts
         self._signals: dict[str, asyncio.Event] = {}
+        # Rows that may differ from the copy that their task holds. Other wakes need no read.
+        self._unread: set[str] = set()
         self._resync = asyncio.Event()
 
     def wake(self, key: str | None) -> None:
@@ -139,9 +141,11 @@ class Reconciler(Generic[R]):
         async with asyncio.TaskGroup() as workers:
 
             def attend(key: str | None) -> None:
-                if key is not None and key not in self._signals:
-                    self._signals[key] = asyncio.Event()
-                    workers.create_task(self._work(key))
+                if key is not None:
+                    self._unread.add(key)
+                    if key not in self._signals:
+                        self._signals[key] = asyncio.Event()
+                        workers.create_task(self._work(key))
                 self.wake(key)
 
             with self._db.hints.listening(self.rows.due, None, attend):
@@ -166,6 +170,7 @@ class Reconciler(Generic[R]):
         return list(tx.execute(query.order_by(self.rows.c.created_at)).scalars())
 
     async def _read_if_leased(self, key: str) -> R | None:
+        self._unread.discard(key)
         row = await self._db.read(lambda tx: self.rows.get(tx, key))
         return row if row is not None and row.owner == self._db.replica_id else None
 
@@ -211,8 +216,10 @@ class Reconciler(Generic[R]):
                     if on_trial:
                         due_at = trial_ends_at if due_at is None else min(due_at, trial_ends_at)
                 except Superseded:
+                    self._unread.add(row.id)
                     due_at = self._clock.now()
                 except Exception as error:
+                    self._unread.add(row.id)
                     failures += 1
                     await self._record_trouble(lease, driver, error)
                     due_at = self._clock.now() + backoff_s(failures, self._timeouts.max_backoff_s)
@@ -220,9 +227,10 @@ class Reconciler(Generic[R]):
                     return
                 await self._clock.wait(signal, _next_look(lease.row, due_at, began_at))
                 signal.clear()
-                if (fresh := await self._read_if_leased(row.id)) is None:
-                    return
-                lease.row = fresh
+                if row.id in self._unread:
+                    if (fresh := await self._read_if_leased(row.id)) is None:
+                        return
+                    lease.row = fresh
         finally:
             await lease.dismiss_companions()
 

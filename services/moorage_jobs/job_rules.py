@@ -89,6 +89,10 @@ def while_alive(job: Job, seen: Seen, timeouts: Timeouts, now: float) -> Job:
     return replace(job, cause=cause, wait=_wait(replace(job, cause=cause), seen, timeouts, now))
 
 
+def only_preparing(old: Job, new: Job) -> bool:
+    return old.stage is Stage.PLACED and new.stage is Stage.PREPARING and new.cause is None
+
+
 def log_wait(job: Job, seen: Seen, copied: int, timeouts: Timeouts, now: float) -> Wait | None:
     """For a job whose workload is gone: the wait for the rest of its log, while there is hope."""
     if copied >= job.log_size or seen.host_is_gone or expired(job.wait, _LOG_COPY, now):

@@ -17,6 +17,9 @@ from moorage_kit.service import Surroundings
 if TYPE_CHECKING:
     from moorage.v1.fleet_pb2_grpc import FleetServiceAsyncStub
 
+# Most jobs are running sooner than this, and recording their preparation would only delay that.
+_BRIEF_S = 0.1
+
 
 class JobDriver(Driver[Job]):
     def __init__(
@@ -31,11 +34,13 @@ class JobDriver(Driver[Job]):
         self._fleet_hints = fleet_hints
         self._lease = lease
         self._attendant: Attendant | None = None
+        self._unhurried_until = 0.0
         self._released = False
 
     async def step(self, row: Job) -> float | None:
         if self._attendant is None and row.stage is not Stage.UNPLACED:
             self._attendant = Attendant(self._world, self._fleet, self._fleet_hints, self._lease)
+            self._unhurried_until = self._world.clock.now() + _BRIEF_S
         if row.gone_at is not None:
             return await self._wind_up(row, row.gone_at)
         if self._attendant is not None:
@@ -43,6 +48,8 @@ class JobDriver(Driver[Job]):
                 self._attendant.stop(abort=row.abort)
             now = self._world.clock.now()
             changed = rules.while_alive(row, self._attendant.seen, self._world.timeouts, now)
+            if rules.only_preparing(row, changed) and now < self._unhurried_until:
+                return self._unhurried_until
             if changed != row:
                 await self._lease.commit(changed, lambda tx: record_change(tx, row, changed, now))
         return None
