@@ -12,7 +12,7 @@ test: $(READY) ## Run every test that this machine can, and say what was left ou
 	$(BIN)/pytest -n 3 --dist worksteal
 
 quick: $(READY) ## The subset that takes under a minute
-	$(BIN)/pytest -n 2 -m "not postgres and not docker and not network" tests/unit tests/services
+	$(BIN)/pytest -n 2 -m "not postgres" tests/unit tests/services/test_runs.py
 
 lint: $(READY) protos-current ## Style, types, import boundaries and generated code
 	$(BIN)/ruff check .

@@ -59,6 +59,13 @@ def find(home: Path) -> Server | None:
         return _read_record(home) if _is_locked(home) else None
 
 
+def mention_unread_settings(home: Path) -> None:
+    with suppress(OSError):
+        edited, started = ((home / name).stat().st_mtime for name in ("server.yml", "server.json"))
+        if edited > started and _is_locked(home):
+            log.info("server.yml has changed. It takes effect after `moorage server stop`.")
+
+
 def ensure(home: Path, policy: StartPolicy = "always") -> Server:
     """The home's server, started or replaced by a newer one if need be and `policy` allows."""
     if policy == "never":

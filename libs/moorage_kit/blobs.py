@@ -3,17 +3,24 @@
 import asyncio
 import hashlib
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import AsyncIterable
+from contextlib import suppress
 from pathlib import Path
+
+_DEAD_UPLOAD_S = 3600
 
 
 class BlobStore:
     def __init__(self, directory: Path) -> None:
         self._logs = directory / "logs"
         self._archives = directory / "archives"
+        self._uploads = directory / "uploads"
         self._logs.mkdir(parents=True, exist_ok=True)
         self._archives.mkdir(exist_ok=True)
+        self._uploads.mkdir(exist_ok=True)
 
     def log_size(self, job_id: str) -> int:
         try:
@@ -53,8 +60,9 @@ class BlobStore:
     async def write_archive(self, project: str, pieces: AsyncIterable[bytes]) -> str:
         """Stores an archive under its digest, whole or not at all."""
         digest = hashlib.sha256()
-        (self._archives / project).mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=self._archives, prefix=".upload-") as scratch:
+        (self._archives / project).mkdir(parents=True, exist_ok=True)
+        await asyncio.to_thread(self._drop_dead_uploads)
+        with tempfile.TemporaryDirectory(dir=self._uploads) as scratch:
             partial = Path(scratch, "archive")
             with await asyncio.to_thread(partial.open, "wb") as file:
 
@@ -67,6 +75,13 @@ class BlobStore:
             await asyncio.to_thread(_sync, partial)
             await asyncio.to_thread(partial.replace, self.archive_path(project, digest.hexdigest()))
         return digest.hexdigest()
+
+    def _drop_dead_uploads(self) -> None:
+        """A server that is killed leaves its uploads behind. Younger ones may be another's."""
+        for partial in self._uploads.glob("*/archive"):
+            with suppress(FileNotFoundError):
+                if partial.stat().st_mtime < time.time() - _DEAD_UPLOAD_S:
+                    shutil.rmtree(partial.parent)
 
 
 def _sync(path: Path) -> None:

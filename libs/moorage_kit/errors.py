@@ -13,6 +13,14 @@ _DETAILS_KEY = "grpc-status-details-bin"
 # The message travels twice in trailers, one copy percent-encoded, and clients cap those at 8 KiB.
 _MAX_MESSAGE_BYTES = 1600
 _MAX_REQUEST_ID_CHARACTERS = 128
+# What a call ends with when its service is away, stalled, or dies in mid-answer.
+_NO_ANSWER = (
+    grpc.StatusCode.UNAVAILABLE,
+    grpc.StatusCode.DEADLINE_EXCEEDED,
+    grpc.StatusCode.CANCELLED,
+    grpc.StatusCode.INTERNAL,
+    grpc.StatusCode.UNKNOWN,
+)
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 
 
@@ -52,6 +60,10 @@ class PeerError(UserError):
         self.service = service
         if info.reason:
             super().__init__(error.code(), info.reason, error.details() or "", info.metadata)
+        elif error.code() not in _NO_ANSWER:
+            super().__init__(
+                error.code(), error.code().name, f"{error.code().name}: {error.details()}"
+            )
         else:
             message = f"The {service} service cannot be reached. Check that it is running."
             super().__init__(grpc.StatusCode.UNAVAILABLE, "SERVICE_UNAVAILABLE", message)

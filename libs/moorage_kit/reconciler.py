@@ -26,6 +26,7 @@ _log = structlog.get_logger()
 
 # The safety net under lost hints. Nothing relies on it.
 _RESYNC_S = 60
+_CATCH_UP_POLL_S = 0.005
 _TROUBLE = "trouble"
 # Work that is started beside a troubled row must last this long before the trouble counts as over.
 _TRIAL_S = 5
@@ -110,6 +111,10 @@ class Driver(ABC, Generic[R]):
         """The row as it should end if its steps keep failing; None where giving up is unsafe."""
         return None
 
+    def is_current(self, row: R) -> bool:
+        """False while the row may be behind the world, and news of that is on its way."""
+        return True
+
 
 class Reconciler(Generic[R]):
     def __init__(
@@ -129,6 +134,8 @@ class Reconciler(Generic[R]):
         # Rows that may differ from the copy that their task holds. Other wakes need no read.
         self._unread: set[str] = set()
         self._resync = asyncio.Event()
+        self._resyncs = 0
+        self._at_rest: set[str] = set()
 
     def wake(self, key: str | None) -> None:
         """Has this replica look again at one of its rows, or with None at all of them."""
@@ -136,6 +143,20 @@ class Reconciler(Generic[R]):
             self._resync.set()
         elif key in self._signals:
             self._signals[key].set()
+
+    async def catch_up(self) -> None:
+        """Has every row looked at again, and returns once all of them are current."""
+        resyncs = self._resyncs
+        self.wake(None)
+        # Polled, since this runs once at start and a signal would burden every step.
+        while (  # noqa: ASYNC110
+            self._resyncs == resyncs
+            or self._resync.is_set()
+            or any(
+                signal.is_set() or key not in self._at_rest for key, signal in self._signals.items()
+            )
+        ):
+            await asyncio.sleep(_CATCH_UP_POLL_S)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as workers:
@@ -158,11 +179,16 @@ class Reconciler(Generic[R]):
                     except Exception as error:
                         _log.warning("cannot resync", table=self._name, error=describe(error))
                         pause_s = 1
+                    self._resyncs += 1
                     await self._clock.wait(self._resync, self._clock.now() + pause_s)
 
     @property
     def _name(self) -> str:
         return self.rows.table.name
+
+    def projects_at_work(self, tx: Tx) -> list[str]:
+        query = sa.select(self.rows.c.project).where(self.rows.unfinished).distinct()
+        return list(tx.execute(query).scalars())
 
     def _leased_keys(self, tx: Tx) -> list[str]:
         mine = self.rows.c.owner == tx.replica_id
@@ -225,7 +251,10 @@ class Reconciler(Generic[R]):
                     due_at = self._clock.now() + backoff_s(failures, self._timeouts.max_backoff_s)
                 if lease.row.finished_at is not None:
                     return
+                if driver.is_current(lease.row):
+                    self._at_rest.add(row.id)
                 await self._clock.wait(signal, _next_look(lease.row, due_at, began_at))
+                self._at_rest.discard(row.id)
                 signal.clear()
                 if row.id in self._unread:
                     if (fresh := await self._read_if_leased(row.id)) is None:

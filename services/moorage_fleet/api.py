@@ -1,6 +1,6 @@
 """The handlers of FleetService."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
@@ -17,7 +17,7 @@ from moorage_fleet.prospects import prospects
 from moorage_fleet.reserving import open_reservation
 from moorage_fleet.sizing import fleet_listing
 from moorage_fleet.snapshot import read_snapshot
-from moorage_fleet.tables import FLEET_NEWS, RESERVATION_NEWS, Holder, applies, fleets
+from moorage_fleet.tables import FLEET_NEWS, RESERVATION_NEWS, Fleet, Holder, edits, fleets
 from moorage_fleet.views import find_fleet, fleet_view, reservation_view
 from moorage_kit.configurations import read_configuration
 from moorage_kit.database import Tx
@@ -44,9 +44,6 @@ class FleetApi:
         self._db = world.db
         self._backends = backends
 
-    def _ledger(self, tx: Tx, project: str) -> Ledger:
-        return Ledger(tx, project, self._world.clock.now(), self._world.random)
-
     async def plan_fleet(self, request: api.PlanFleetRequest) -> api.PlanFleetResponse:
         wanted = editing.draft(request.project, await _spec_in(request))
         listing = await fleet_listing(
@@ -69,21 +66,31 @@ class FleetApi:
         return response
 
     async def apply_fleet(self, request: api.ApplyFleetRequest) -> api.ApplyFleetResponse:
-        require_request_id(request.request_id)
         wanted = editing.draft(request.project, await _spec_in(request))
         listing = await fleet_listing(self._backends, wanted)
+        fleet = await self._edit_once(
+            request, lambda ledger: editing.apply_fleet(ledger, wanted, listing)
+        )
+        return api.ApplyFleetResponse(fleet=fleet)
+
+    async def _edit_once(
+        self,
+        request: api.ApplyFleetRequest | api.DeleteFleetRequest,
+        edit: Callable[[Ledger], Fleet],
+    ) -> api.Fleet:
+        require_request_id(request.request_id)
         this_request = {"project": request.project, "request_id": request.request_id}
 
-        def apply(tx: Tx) -> api.Fleet:
-            ledger = self._ledger(tx, request.project)
-            if earlier := tx.execute(sa.select(applies).filter_by(**this_request)).first():
-                return fleet_view(tx, fleets.require(tx, earlier.fleet_id))
-            fleet = editing.apply_fleet(ledger, wanted, listing)
-            if request.request_id:
-                tx.execute(sa.insert(applies), this_request | {"fleet_id": fleet.id})
-            return fleet_view(tx, fleet)
+        def write(tx: Tx) -> api.Fleet:
+            ledger = Ledger(tx, request.project, self._world)
+            key = tx.execute(sa.select(edits.c.fleet_id).filter_by(**this_request)).scalar()
+            if key is None:
+                key = edit(ledger).id
+                if request.request_id:
+                    tx.execute(sa.insert(edits), this_request | {"fleet_id": key})
+            return fleet_view(tx, fleets.require(tx, key))
 
-        return api.ApplyFleetResponse(fleet=await self._db.write(apply))
+        return await self._db.write(write)
 
     async def get_fleet(self, request: api.GetFleetRequest) -> api.GetFleetResponse:
         def get(tx: Tx) -> api.Fleet:
@@ -115,13 +122,12 @@ class FleetApi:
         return await self._db.read(page)
 
     async def delete_fleet(self, request: api.DeleteFleetRequest) -> api.DeleteFleetResponse:
-        def delete(tx: Tx) -> api.Fleet:
-            ledger = self._ledger(tx, request.project)
-            fleet = find_fleet(tx, request.project, request.fleet)
+        def delete(ledger: Ledger) -> Fleet:
+            fleet = find_fleet(ledger.tx, request.project, request.fleet)
             editing.delete_fleet(ledger, fleet, request.instance_numbers)
-            return fleet_view(tx, fleets.require(tx, fleet.id))
+            return fleet
 
-        return api.DeleteFleetResponse(fleet=await self._db.write(delete))
+        return api.DeleteFleetResponse(fleet=await self._edit_once(request, delete))
 
     async def list_fleet_events(
         self, request: api.ListFleetEventsRequest
@@ -147,7 +153,7 @@ class FleetApi:
         request.run.type = "run"
 
         def reserve(tx: Tx) -> api.Reservation:
-            open_reservation(self._ledger(tx, request.project), request)
+            open_reservation(Ledger(tx, request.project, self._world), request)
             return reservation_view(tx, request.reservation_id)
 
         return api.ReserveBlocksResponse(reservation=await self._db.write(reserve))
@@ -160,10 +166,7 @@ class FleetApi:
 
     async def release_block(self, request: api.ReleaseBlockRequest) -> api.ReleaseBlockResponse:
         require_id("holder_id", request.holder_id)
-        clock, random = self._world.clock, self._world.random
-        freed = await self._db.write(
-            lambda tx: release_holder(tx, request.holder_id, clock.now(), random)
-        )
+        freed = await self._db.write(lambda tx: release_holder(tx, request.holder_id, self._world))
         return api.ReleaseBlockResponse(freed_blocks=freed)
 
     async def watch_reservations(

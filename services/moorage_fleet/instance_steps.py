@@ -112,9 +112,7 @@ class InstanceDriver(Driver[Instance]):
 
     async def _transact(self, change: Callable[[Ledger], T]) -> T:
         def fenced(tx: Tx) -> T:
-            ledger = Ledger(
-                tx, self._lease.row.project, self._world.clock.now(), self._world.random
-            )
+            ledger = Ledger(tx, self._lease.row.project, self._world)
             self._lease.confirm(tx)
             return change(ledger)
 

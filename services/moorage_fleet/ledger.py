@@ -5,9 +5,8 @@ all of a project's fleets and may end an instance of one to make room in another
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import count
-from random import Random
 
 import sqlalchemy as sa
 
@@ -33,6 +32,7 @@ from moorage_kit import events
 from moorage_kit.database import Stale, Tx
 from moorage_kit.hardware import filter_miss
 from moorage_kit.names import new_id
+from moorage_kit.service import Surroundings
 from moorage_kit.timeouts import limit_s
 from moorage_kit.waits import caused, reason_name, waiting
 from moorage_kit.wording import counted
@@ -41,16 +41,15 @@ _FLEET_IDLE_S = 3 * 86400
 _RUN_IDLE_S = 5 * 60
 
 
-@dataclass(frozen=True)
 class Ledger:
-    tx: Tx
-    project: str
-    now: float
-    random: Random
-    _free_numbers: dict[str, Iterator[int]] = field(default_factory=dict, init=False)
-
-    def __post_init__(self) -> None:
-        self.tx.lock(self.project)
+    def __init__(self, tx: Tx, project: str, world: Surroundings) -> None:
+        tx.lock(project)
+        self.tx = tx
+        self.project = project
+        # Read under the lock, so that events by time are events in the order they happened.
+        self.now = world.clock.now()
+        self.random = world.random
+        self._free_numbers: dict[str, Iterator[int]] = {}
 
     def record(self, message: str, *targets: Target) -> None:
         events.record(self.tx, self.project, self.now, message, *targets)
@@ -210,7 +209,7 @@ def settled(reservation: Reservation, stage: Stage, now: float) -> Reservation:
     return replace(reservation, stage=stage, wait=None, trouble=None, finished_at=now)
 
 
-def release_holder(tx: Tx, holder_id: str, now: float, random: Random) -> int:
+def release_holder(tx: Tx, holder_id: str, world: Surroundings) -> int:
     """Frees all that a holder has. An unknown one gets a tombstone, to refuse a late reserve."""
     known = holders_where(tx, holders.c.id == holder_id)
     if not known:
@@ -220,7 +219,7 @@ def release_holder(tx: Tx, holder_id: str, now: float, random: Random) -> int:
         return 0
     if known[0].released or known[0].reservation_id is None:
         return 0
-    ledger = Ledger(tx, reservations.require(tx, known[0].reservation_id).project, now, random)
+    ledger = Ledger(tx, reservations.require(tx, known[0].reservation_id).project, world)
     # Until the lock was taken, the holder could move and its reservation change.
     (holder,) = holders_where(tx, holders.c.id == holder_id)
     return ledger.release(holder, reservations.require(tx, known[0].reservation_id))

@@ -173,7 +173,7 @@ class ReservationDriver(Driver[Reservation]):
         listings: Listings = {}
 
         def attempt(tx: Tx) -> AskOffers | None:
-            ledger = Ledger(tx, row.project, self._world.clock.now(), self._world.random)
+            ledger = Ledger(tx, row.project, self._world)
             self._lease.confirm(tx)
             return advance(ledger, row, listings)
 

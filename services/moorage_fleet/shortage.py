@@ -50,6 +50,10 @@ def explain_shortage(snapshot: Snapshot, demand: Demand, listings: Listings, now
     )
     if unshown := fleets[_FLEETS_SHOWN:]:
         accounts += f" Nor was there room in {counted(len(unshown), 'more fleet')}."
+    if not demand.placement.fleets and any(
+        f.is_default and f not in fleets for f in snapshot.fleets
+    ):
+        accounts += " The default fleet is not used while the project has one of its own."
     if any(_held_up_by_backend(snapshot, fleet, demand, listings) for fleet in fleets):
         return caused(common_pb2.REASON_BACKEND_ERROR, f"A backend failed. {accounts}", now)
     return caused(NO_CAPACITY, f"No capacity. {accounts}", now)

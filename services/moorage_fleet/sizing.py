@@ -104,7 +104,7 @@ class FleetDriver(Driver[Fleet]):
         listing = await fleet_listing(self._backends, row)
 
         def add(tx: Tx) -> None:
-            ledger = Ledger(tx, row.project, self._world.clock.now(), self._world.random)
+            ledger = Ledger(tx, row.project, self._world)
             self._lease.confirm(tx)
             if (grown := grow(ledger, row, listing)) != row:
                 fleets.update(tx, grown)

@@ -234,8 +234,9 @@ blocks = sa.Table(
     sa.Index("blocks_by_holder", "holder_id"),
 )
 
-applies = sa.Table(
-    "applies",
+# The applies and deletes that came with a request id.
+edits = sa.Table(
+    "edits",
     metadata,
     sa.Column("project", sa.Text, primary_key=True),
     sa.Column("request_id", sa.Text, primary_key=True),

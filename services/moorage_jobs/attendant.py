@@ -40,7 +40,7 @@ class Attendant:
         fleet_hints: Hints,
         lease: Lease[Job],
     ) -> None:
-        self.seen = Seen()
+        self.seen = Seen(since=world.clock.now())
         self._world = world
         self._fleet = fleet
         self._fleet_hints = fleet_hints

@@ -16,6 +16,8 @@ _HANDOVER = "handover"
 _LOG_COPY = "log copy"
 # A release may end the instance, so it waits this long for the rest of the log.
 RELEASE_DELAY_S = 60
+# A deadline may pass while the server is down. The host is not blamed before it has had this long.
+_FAIR_CHANCE_S = 30
 
 _STAGES = {
     agent_pb2.JOB_PHASE_PREPARING: Stage.PREPARING,
@@ -51,6 +53,8 @@ _LOST = (common_pb2.REASON_EXECUTOR_ERROR, "The job was lost on its host")
 class Seen:
     """What this replica knows of a placed job from outside its row."""
 
+    # When this replica began to look.
+    since: float = 0
     instance: Instance | None = None
     report: JobReport | None = None
     # What keeps us from the agent or the fleet just now.
@@ -59,6 +63,10 @@ class Seen:
     rejection: str = ""
     # The agent has no record of a job that it once accepted, or is not the agent that we knew.
     forgotten: bool = False
+
+    @property
+    def fair_to_judge_at(self) -> float:
+        return self.since + _FAIR_CHANCE_S
 
     @property
     def host_is_gone(self) -> bool:
@@ -95,10 +103,15 @@ def only_preparing(old: Job, new: Job) -> bool:
 
 def log_wait(job: Job, seen: Seen, copied: int, timeouts: Timeouts, now: float) -> Wait | None:
     """For a job whose workload is gone: the wait for the rest of its log, while there is hope."""
-    if copied >= job.log_size or seen.host_is_gone or expired(job.wait, _LOG_COPY, now):
+    stuck = bool(seen.problem) and _overdue(job, _LOG_COPY, seen, now)
+    if copied >= job.log_size or seen.host_is_gone or stuck:
         return None
     message = f"copying the rest of its log from instance {job.instance}{_detail(seen.problem)}"
     return waiting(job.wait, _LOG_COPY, message, now, timeouts.unreachable_s)
+
+
+def _overdue(job: Job, kind: str, seen: Seen, now: float) -> bool:
+    return expired(job.wait, kind, now) and now >= seen.fair_to_judge_at
 
 
 def _with_progress(job: Job, report: JobReport | None) -> Job:
@@ -140,7 +153,7 @@ def _handover_cause(job: Job, seen: Seen, timeouts: Timeouts, now: float) -> Cau
     if seen.rejection:
         message = f"Instance {job.instance} cannot take the job: {seen.rejection}"
         return caused(common_pb2.REASON_EXECUTOR_ERROR, sentence(message), now)
-    if not job.accepted and expired(job.wait, _HANDOVER, now):
+    if not job.accepted and _overdue(job, _HANDOVER, seen, now):
         limit = spoken_duration(timeouts.boot_s)
         message = (
             f"Instance {job.instance} did not take the job within {limit}{_detail(seen.problem)}"

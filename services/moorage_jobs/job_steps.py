@@ -34,37 +34,43 @@ class JobDriver(Driver[Job]):
         self._fleet_hints = fleet_hints
         self._lease = lease
         self._attendant: Attendant | None = None
-        self._unhurried_until = 0.0
         self._released = False
 
     async def step(self, row: Job) -> float | None:
         if self._attendant is None and row.stage is not Stage.UNPLACED:
             self._attendant = Attendant(self._world, self._fleet, self._fleet_hints, self._lease)
-            self._unhurried_until = self._world.clock.now() + _BRIEF_S
         if row.gone_at is not None:
             return await self._wind_up(row, row.gone_at)
-        if self._attendant is not None:
-            if row.cause is not None:
-                self._attendant.stop(abort=row.abort)
-            now = self._world.clock.now()
-            changed = rules.while_alive(row, self._attendant.seen, self._world.timeouts, now)
-            if rules.only_preparing(row, changed) and now < self._unhurried_until:
-                return self._unhurried_until
-            if changed != row:
-                await self._lease.commit(changed, lambda tx: record_change(tx, row, changed, now))
+        if self._attendant is None:
+            return None
+        if row.cause is not None:
+            self._attendant.stop(abort=row.abort)
+        seen, now = self._attendant.seen, self._world.clock.now()
+        changed = rules.while_alive(row, seen, self._world.timeouts, now)
+        if changed == row:
+            return _next_of(now, seen.fair_to_judge_at) if row.wait is not None else None
+        if rules.only_preparing(row, changed) and now < seen.since + _BRIEF_S:
+            return seen.since + _BRIEF_S
+        await self._lease.commit(changed, lambda tx: record_change(tx, row, changed, now))
         return None
+
+    def is_current(self, row: Job) -> bool:
+        return self._attendant is None or (
+            row.gone_at is None and self._attendant.seen.report is not None
+        )
 
     async def _wind_up(self, row: Job, gone_at: float) -> float | None:
         world = self._world
         seen = self._attendant.seen if self._attendant else rules.Seen()
         copied, release_at = world.blobs.log_size(row.id), gone_at + rules.RELEASE_DELAY_S
-        wait = rules.log_wait(row, seen, copied, world.timeouts, world.clock.now())
-        if not self._released and (wait is None or world.clock.now() >= release_at):
+        looked_at = world.clock.now()
+        wait = rules.log_wait(row, seen, copied, world.timeouts, looked_at)
+        if not self._released and (wait is None or looked_at >= release_at):
             await self._fleet.ReleaseBlock(ReleaseBlockRequest(holder_id=row.id))
             self._released = True
         if wait is not None:
             await self._lease.commit(replace(row, wait=wait))
-            return None if self._released else release_at
+            return _next_of(looked_at, release_at, seen.fair_to_judge_at)
         await world.blobs.sync_log(row.id)
         if self._attendant is not None and copied >= row.log_size and not seen.host_is_gone:
             await self._attendant.forget()
@@ -79,3 +85,7 @@ class JobDriver(Driver[Job]):
 
         await self._lease.commit(finished, record)
         return None
+
+
+def _next_of(now: float, *times: float) -> float | None:
+    return min((at for at in times if at > now), default=None)

@@ -15,6 +15,7 @@ from moorage_kit.clock import timestamp
 from moorage_kit.database import Tx
 from moorage_kit.errors import not_found, require_request_id
 from moorage_kit.events import list_events
+from moorage_kit.keys import WrongKey
 from moorage_kit.paging import newest_first, token_after
 from moorage_kit.service import Surroundings
 from moorage_runs import editing
@@ -63,7 +64,10 @@ class RunApi:
         earlier = await self._db.read(lambda tx: editing.named(tx, request.project, spec.name))
         if earlier is not None and earlier.sealed_spec is not None:
             response.active.CopyFrom(_view(earlier))
-            earlier_spec = self._world.keys.unseal(RunSpec, earlier.sealed_spec)
+            try:
+                earlier_spec = self._world.keys.unseal(RunSpec, earlier.sealed_spec)
+            except WrongKey:
+                earlier_spec = earlier.spec  # Its secrets are lost, and so count as changed.
             response.changed_fields.extend(changed_fields(earlier_spec, spec))
         return response
 

@@ -43,9 +43,7 @@ def without_secrets(spec: RunSpec) -> RunSpec:
         shown.repo.remote.ClearField("token")
         shown.repo.remote.ClearField("private_key")
     for variable in shown.env:
-        # A password may have come from a variable, through `${{ env.NAME }}`.
-        if variable.literal or variable.value == spec.registry_auth.password:
-            variable.ClearField("value")
+        variable.ClearField("value")
     return shown
 
 

@@ -39,6 +39,7 @@ SERVICES = {
 
 _STOP_GRACE_S = 0.1
 _LEAVE_LIMIT_S = 2
+_CATCH_UP_LIMIT_S = 5
 
 
 class CannotStart(Exception):
@@ -74,13 +75,17 @@ async def serving(plan: Plan) -> AsyncIterator[str]:
             # Services in one process still talk over gRPC, so that there is one path to test.
             channel = peers.open_channel(address if name in plan.services else plan.addresses[name])
             channels[name] = await stack.enter_async_context(channel)
-        gate, work = Gate(plan.keys, list(plan.adapters)), []
+        projects, work = dict.fromkeys(plan.adapters), []
+        gate, built = Gate(plan.keys, projects), {}
         for name, descriptor in SERVICES.items():
             if name not in plan.services:
                 peers.relay(server, descriptor, name, channels[name])
                 continue
             db = await _open_database(plan, name, stack)
-            service = await _build(plan, name, db, channels)
+            service = built[name] = await _build(plan, name, db, channels)
+            for loop in service.reconcilers:
+                # A project dropped from server.yml stays in reach while it has work to end.
+                projects.update(dict.fromkeys(await db.read(loop.projects_at_work)))
             serve(server, descriptor, service.api, gate)
             replica = Replica(
                 db, [loop.rows for loop in service.reconcilers], plan.timeouts.lease_s
@@ -94,9 +99,19 @@ async def serving(plan: Plan) -> AsyncIterator[str]:
         stack.push_async_callback(server.stop, _STOP_GRACE_S)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(run()) for run in work]
+            await _catch_up([built[name] for name in ("jobs", "runs") if name in built])
             yield address
             for task in tasks:
                 task.cancel()
+
+
+async def _catch_up(services: Sequence[Service]) -> None:
+    """Jobs went on while the server was down, and the first command should see where they are."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_CATCH_UP_LIMIT_S):
+            for service in services:
+                for loop in service.reconcilers:
+                    await loop.catch_up()
 
 
 def _listen(server: grpc.aio.Server, port: int) -> str:

@@ -88,7 +88,7 @@ class TimeoutSettings(Section):
 class ServerFile(Section):
     projects: list[Project] = Field(default_factory=list)
     timeouts: TimeoutSettings = Field(default_factory=TimeoutSettings)
-    default_image: str = "python:{python}"
+    default_image: str = Field("python:{python}", min_length=1)
 
     def _faults(self) -> Iterator[Fault]:
         names = [project.name for project in self.projects]

@@ -188,3 +188,11 @@ def test_a_job_that_needs_its_own_file_system_gets_the_default_image(tmp_path):
         assert "python:" in refused.stderr
     finally:
         home.close()
+
+
+def test_a_change_to_the_settings_that_the_server_has_not_read_is_pointed_out(home):
+    assert "server.yml has changed" not in home.cli("ps").stderr
+    (home.path / "server.yml").touch()
+    assert "server.yml has changed" in home.cli("ps").stderr
+    home.cli("server", "stop")
+    assert "server.yml has changed" not in home.cli("ps").stderr

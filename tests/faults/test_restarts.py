@@ -69,6 +69,26 @@ def test_a_job_that_ends_while_server_and_agent_are_dead_is_not_run_again(home):
     assert_it_ran_once_with_a_whole_log(home)
 
 
+def test_the_command_that_brings_the_server_back_sees_what_happened_meanwhile(home):
+    start_gated(home)
+    home.kill_server()
+    let_it_finish(home)
+    until(lambda: all(p.info["cwd"] != str(home.work) for p in psutil.process_iter(["cwd"])))
+    home.cli("stop", "once", "-y")
+    assert_it_ran_once_with_a_whole_log(home)
+
+
+def test_a_project_dropped_from_the_settings_can_still_be_cleared_up(home):
+    home.settings("projects: [{name: other}]")
+    task = home.write("t.yml", "type: task\nname: left\ncommands: [sleep 600]")
+    home.cli("apply", "-f", task, "-y", "-d", "--project", "other")
+    until(lambda: home.json("ps", "--project", "other")["runs"][0]["status"] == "running")
+    home.kill_server()
+    home.settings("")
+    home.cli("stop", "left", "-y", "--project", "other")
+    assert home.json("ps", "--project", "other")["runs"][0]["status"] == "terminated"
+
+
 def test_an_attached_apply_outlives_its_server(home):
     gate = f"until [ -e {home.work}/go ]; do sleep 0.02; done"
     home.write("t.yml", f"type: task\ncommands: [echo a, '{gate}', echo b, exit 4]")

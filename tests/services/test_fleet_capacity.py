@@ -7,7 +7,7 @@ import pytest
 from moorage.v1 import common_pb2
 from moorage.v1 import fleet_pb2 as api
 from moorage_backends.adapter import Fault, ProviderError, Scope
-from tests.services.test_fleet_support import (
+from tests.support.fleets import (
     BUSY,
     FAILED,
     IDLE,

@@ -9,7 +9,7 @@ import psutil
 from moorage.v1 import common_pb2
 from moorage.v1.resources_pb2 import Hardware, Offer
 from moorage_backends.adapter import Fault, ProviderError
-from tests.services.test_fleet_support import (
+from tests.support.fleets import (
     BUSY,
     FAILED,
     IDLE,

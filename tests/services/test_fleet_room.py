@@ -3,7 +3,7 @@
 import asyncio
 
 from moorage.v1 import common_pb2
-from tests.services.test_fleet_support import (
+from tests.support.fleets import (
     BUSY,
     FAILED,
     IDLE,

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from moorage_kit.errors import PeerError
-from tests.services.test_fleet_support import (
+from tests.support.fleets import (
     FAILED,
     IDLE,
     PROVISIONING,

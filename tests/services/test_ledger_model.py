@@ -13,7 +13,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.services.test_fleet_support import (
+from tests.support.fleets import (
     FAILED,
     READY,
     RELEASED,

@@ -2,6 +2,9 @@
 
 import asyncio
 import hashlib
+import os
+
+import pytest
 
 from moorage.v1 import common_pb2, fleet_pb2, jobs_pb2
 from moorage.v1 import runs_pb2 as api
@@ -200,7 +203,10 @@ async def test_secrets_are_in_no_answer(server):
         "true",
         image="localhost/unused",
         registry_auth=RegistryAuth(username="me", password="planted-1"),
-        env=[EnvVar(name="A", value="planted-2", literal=True), EnvVar(name="B", value="shown")],
+        env=[
+            EnvVar(name="A", value="planted-2", literal=True),
+            EnvVar(name="B", value="planted-5"),
+        ],
         repo={
             "remote": {
                 "url": "https://localhost/r.git",
@@ -212,7 +218,7 @@ async def test_secrets_are_in_no_answer(server):
     )
     plan = await server.runs.PlanRun(api.PlanRunRequest(spec=spec))
     run = await finished(server, (await server.runs.SubmitRun(api.SubmitRunRequest(spec=spec))).run)
-    assert "shown" in str(run)
+    assert [variable.name for variable in run.spec.env] == ["A", "B"]
     assert "planted" not in f"{plan}{run}"
     assert not [f for f in server.plan.home.rglob("*.sqlite*") if b"planted" in f.read_bytes()]
 
@@ -255,3 +261,38 @@ async def test_a_page_of_large_runs_still_fits_in_a_message(server):
     first = await server.runs.ListRuns(api.ListRunsRequest(include_finished=True))
     rest = api.ListRunsRequest(include_finished=True, page_token=first.next_page_token)
     assert len({run.id for run in [*first.runs, *(await server.runs.ListRuns(rest)).runs]}) == 6
+
+
+@pytest.mark.parametrize("user", ["ghp_planted", "0123456789abcdef" * 2, "me:planted"])
+async def test_a_token_in_a_repos_url_is_refused_and_not_repeated(server, user):
+    error = await refusal(
+        submit(server, "true", repo={"remote": {"url": f"https://{user}@localhost/r"}})
+    )
+    assert "--token" in str(error)
+    assert user not in str(error)
+
+
+async def test_an_upload_that_a_killed_server_left_is_cleared_by_a_later_one(server):
+    dead, live = (
+        server.plan.home / "blobs/uploads" / name / "archive" for name in ("dead", "live")
+    )
+    for partial in (dead, live):
+        partial.parent.mkdir()
+        partial.touch()
+    os.utime(dead, (0, 0))
+    await server.runs.UploadArchive(iter([api.UploadArchiveRequest(data=b"x")]))
+    assert (dead.exists(), live.exists()) == (False, True)
+
+
+async def test_a_repeated_delete_spares_the_instance_that_took_the_number(server):
+    async def instance_ids():
+        fleet = (await server.fleet.GetFleet(fleet_pb2.GetFleetRequest(fleet="one"))).fleet
+        return [each.id for each in fleet.instances if not each.HasField("cause")]
+
+    await one_instance(server, blocks=1)
+    first = await instance_ids()
+    request = fleet_pb2.DeleteFleetRequest(fleet="one", instance_numbers=[0], request_id="once")
+    await server.fleet.DeleteFleet(request)
+    second = await eventually(instance_ids, lambda ids: ids not in ([], first))
+    await server.fleet.DeleteFleet(request)
+    assert await instance_ids() == second

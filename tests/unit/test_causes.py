@@ -116,4 +116,16 @@ def test_an_ended_job_waits_for_its_log_only_while_there_is_hope():
     assert job.wait is not None
     assert job_rules.log_wait(job, Seen(), 10, TIMEOUTS, 1) is None
     assert job_rules.log_wait(job, Seen(forgotten=True), 9, TIMEOUTS, 1) is None
-    assert job_rules.log_wait(job, Seen(), 9, TIMEOUTS, TIMEOUTS.unreachable_s) is None
+    late = TIMEOUTS.unreachable_s
+    assert job_rules.log_wait(job, Seen(), 9, TIMEOUTS, late) is not None
+    assert job_rules.log_wait(job, Seen(problem="no answer"), 9, TIMEOUTS, late) is None
+
+
+def test_a_deadline_that_passed_while_the_server_was_down_is_not_the_hosts_fault():
+    just_back = Seen(since=10**6, problem="the agent is not running")
+    sent = job_rules.while_alive(JOB, Seen(), TIMEOUTS, 0)
+    assert job_rules.while_alive(sent, just_back, TIMEOUTS, 10**6 + 1).cause is None
+    assert job_rules.while_alive(sent, just_back, TIMEOUTS, 10**6 + 60).cause is not None
+    copying = replace(RUNNING, gone_at=0, log_size=10)
+    copying = replace(copying, wait=job_rules.log_wait(copying, Seen(), 9, TIMEOUTS, 0))
+    assert job_rules.log_wait(copying, just_back, 9, TIMEOUTS, 10**6 + 1) is not None

@@ -36,6 +36,8 @@ IMAGE_EXCLUDES_PYTHON = "`image` and `python` exclude each other, as an image br
 
 _FIELD_NAMES = {"mounts": "volumes", "repo": "repos"}
 _WRAPPERS = {"task", "placement", "filter", "remote"}
+# A plain user name is common in a clone URL. A token has a known prefix, or is longer than a name.
+_TOKEN_USER = re.compile(r"https?://((gh[pousr]_|github_pat_|glpat-|hf_)[^/]*|[^/]{32,})@", re.I)
 
 
 def check_run_spec(spec: spec_pb2.RunSpec) -> list[Problem]:
@@ -223,6 +225,8 @@ def _remote_faults(remote: spec_pb2.GitRemote) -> Iterator[Fault]:
         yield Fault(at, "must not be empty")
     if re.match(r"[^/]*//[^/:]*:[^/]*@", remote.url):
         yield Fault(at, "holds a password, which would be stored and shown; pass it with --token")
+    elif _TOKEN_USER.match(remote.url):
+        yield Fault(at, "holds a token, which would be stored and shown; pass it with --token")
     if re.match(r"[\w+.-]*::", remote.url):
         yield Fault(at, "must be a URL, not a `transport::address` for a Git remote helper")
     for field in ("url", "branch", "hash"):

@@ -64,7 +64,10 @@ async def delete(session: Session, fleet: str, instances: Sequence[int] | None) 
     # By id, so that a retry cannot strike a new fleet that has taken the name.
     fleet_id = (await get(session, fleet, False)).id
     request = api.DeleteFleetRequest(
-        project=session.project, fleet=fleet_id, instance_numbers=instances
+        project=session.project,
+        fleet=fleet_id,
+        instance_numbers=instances,
+        request_id=str(uuid.uuid4()),
     )
     return (await session.call(request, api.DeleteFleetResponse)).fleet
 

@@ -76,6 +76,8 @@ class Session:
             address, self._tls = parse_address(server)
             token = token or os.environ.get("MOORAGE_TOKEN")
             self._named = Server(address, "")
+        else:
+            embedded.mention_unread_settings(self._home)
         self._token = (token or "").strip()
         if not (self._token.isascii() and self._token.isprintable()):
             raise InvalidInputError(

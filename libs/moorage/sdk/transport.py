@@ -21,6 +21,8 @@ _CHANNEL_OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Despite its name, the limit on one try at connecting. A frozen server never greets.
+    ("grpc.min_reconnect_backoff_ms", 5000),
     # A silent stream notices a dead link only by pings.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_pings_without_data", 0),

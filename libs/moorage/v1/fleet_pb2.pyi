@@ -108,7 +108,7 @@ class _ReservationStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Res
     RESERVATION_STATUS_FAILED: _ReservationStatus.ValueType  # 4
     """It cannot be met, and holds nothing."""
     RESERVATION_STATUS_RELEASED: _ReservationStatus.ValueType  # 5
-    """Its holders were released before it was ready."""
+    """A holder was released before it was ready. It holds nothing."""
 
 class ReservationStatus(_ReservationStatus, metaclass=_ReservationStatusEnumTypeWrapper):
     """The state of a reservation."""
@@ -124,7 +124,7 @@ RESERVATION_STATUS_READY: ReservationStatus.ValueType  # 3
 RESERVATION_STATUS_FAILED: ReservationStatus.ValueType  # 4
 """It cannot be met, and holds nothing."""
 RESERVATION_STATUS_RELEASED: ReservationStatus.ValueType  # 5
-"""Its holders were released before it was ready."""
+"""A holder was released before it was ready. It holds nothing."""
 Global___ReservationStatus: _TypeAlias = ReservationStatus  # noqa: Y015
 
 @_typing.final
@@ -722,10 +722,13 @@ class DeleteFleetRequest(_message.Message):
     PROJECT_FIELD_NUMBER: _builtins.int
     FLEET_FIELD_NUMBER: _builtins.int
     INSTANCE_NUMBERS_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """The project. Default: `main`."""
     fleet: _builtins.str
     """The fleet's id or name."""
+    request_id: _builtins.str
+    """A repeat with the same id deletes nothing, not even an instance that has taken a number since."""
     @_builtins.property
     def instance_numbers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The numbers of the instances to delete. Empty deletes the whole fleet."""
@@ -736,10 +739,11 @@ class DeleteFleetRequest(_message.Message):
         project: _builtins.str = ...,
         fleet: _builtins.str = ...,
         instance_numbers: _abc.Iterable[_builtins.int] | None = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fleet", b"fleet", "instance_numbers", b"instance_numbers", "project", b"project"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fleet", b"fleet", "instance_numbers", b"instance_numbers", "project", b"project", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -97,7 +97,7 @@ class Run(_message.Message):
     """The exit code of the job that decided its end."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
-        """Its spec, without passwords, tokens, keys and literal variables' values."""
+        """Its spec, without passwords, tokens, keys and variables' values."""
 
     @_builtins.property
     def waiting_for(self) -> _common_pb2.Wait:

@@ -207,9 +207,9 @@ class EnvVar(_message.Message):
     name: _builtins.str
     """Its name."""
     value: _builtins.str
-    """Its value, in which `$NAME` and `${NAME}` expand once at start."""
+    """Its value, in which `$NAME` and `${NAME}` expand once at start. Answers leave it out."""
     literal: _builtins.bool
-    """True for a value taken from the user's shell: it never expands, and answers leave it out."""
+    """True for a value taken from the user's shell: it never expands."""
     def __init__(
         self,
         *,

@@ -79,7 +79,7 @@ def upgrade() -> None:
         postgresql_where=sa.text("finished_at IS NULL"),
     )
     op.create_table(
-        "applies",
+        "edits",
         sa.Column("project", sa.Text(), nullable=False),
         sa.Column("request_id", sa.Text(), nullable=False),
         sa.Column("fleet_id", sa.Text(), nullable=False),
