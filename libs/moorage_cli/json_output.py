@@ -33,7 +33,7 @@ def run(item: Run) -> Json:
     return {
         **_pick(item, "id name status reason message waiting_for exit_code"),
         "url": None,
-        **_pick(item, "submitted_at finished_at"),
+        **_pick(item, "attempt submitted_at finished_at"),
         "jobs": [_job(job) for job in item.jobs],
     }
 

@@ -45,6 +45,8 @@ def show_run(plan: RunPlan[Run], project: str, verbose: bool) -> None:
         "Fleets": ", ".join(spec.placement.fleets),
         **_filter_facts(spec.placement.filter),
         "Instances": "existing ones only" if spec.placement.reuse_only else "",
+        "Priority": str(spec.placement.priority or ""),
+        "Retry": wording.retry(spec.retry),
         "Max duration": wording.limit(spec.max_duration),
         "Idle duration": wording.limit(spec.placement.idle_duration),
     }
@@ -55,7 +57,8 @@ def show_run(plan: RunPlan[Run], project: str, verbose: bool) -> None:
     table = tables.choices(plan.choices)
     _show(facts, table, plan.total_choices, plan.backend_errors)
     if plan.why_none and plan.active is None:
-        warn(plan.why_none)
+        waits = f" The run will wait up to {wording.span(plan.queue_seconds or 0)} for room."
+        warn(plan.why_none + (waits if plan.queue_seconds else ""))
 
 
 def show_fleet(plan: FleetPlan[FleetHandle], project: str, verbose: bool) -> None:
@@ -72,6 +75,7 @@ def show_fleet(plan: FleetPlan[FleetHandle], project: str, verbose: bool) -> Non
         "Resources": wording.requirements(spec.resources),
         **_filter_facts(spec.filter),
         "Idle duration": wording.limit(spec.idle_duration),
+        "Queue": wording.span(spec.queue.seconds) if spec.queue.seconds else "",
     }
     _show(facts, tables.offers(offers), offers.total, offers.backend_errors)
     if offers.why_none:

@@ -44,7 +44,9 @@ def apply(client: Client, configuration: Configuration, inputs: RunInputs, choic
 
 def _question(plan: RunPlan[Run]) -> str:
     if plan.active is None:
-        return "Submit it anyway?" if plan.why_none else "Submit the run?"
+        return (
+            "Submit it anyway?" if plan.why_none and not plan.queue_seconds else "Submit the run?"
+        )
     changes = f", and differs in: {', '.join(plan.changed_fields)}" if plan.changed_fields else ""
     say(f"Run {plan.active.name} is {plan.active.status}{changes}.")
     if plan.why_none:

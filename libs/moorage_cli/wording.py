@@ -4,7 +4,7 @@ from collections import Counter
 from datetime import UTC, datetime
 
 from moorage import Hardware, Offer
-from moorage.v1 import resources_pb2
+from moorage.v1 import resources_pb2, spec_pb2
 
 _TIME_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
 
@@ -54,7 +54,20 @@ def node_range(least: int, most: int | None) -> str:
 def limit(item: resources_pb2.TimeLimit) -> str:
     if not item.HasField("duration"):
         return "off" if item.off else ""
-    left, parts = item.duration.ToTimedelta().total_seconds(), []
+    return span(item.duration.ToTimedelta().total_seconds())
+
+
+def retry(policy: spec_pb2.RetryPolicy) -> str:
+    names = (spec_pb2.RetryEvent.Name(event) for event in policy.on_events)
+    events = ", ".join(
+        name.removeprefix("RETRY_EVENT_").lower().replace("_", "-") for name in names
+    )
+    most = f", {policy.max_attempts} attempts at most" if policy.max_attempts else ""
+    return events and f"on {events}, for {span(policy.duration.seconds)}{most}"
+
+
+def span(seconds: float) -> str:
+    left, parts = seconds, []
     for unit, size in _TIME_UNITS[:-1]:
         count, left = divmod(left, size)
         parts += [f"{count:.0f}{unit}"] if count else []

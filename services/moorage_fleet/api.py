@@ -10,10 +10,11 @@ from moorage.config.rules import check_fleet_spec
 from moorage.v1 import fleet_pb2 as api
 from moorage.v1.spec_pb2 import FleetSpec
 from moorage_fleet import editing
-from moorage_fleet.ledger import Ledger, release_holder
+from moorage_fleet.ledger import Ledger, queue_of, release_holder
 from moorage_fleet.listings import fetch_listings
 from moorage_fleet.planning import Demand, wanted_listings
 from moorage_fleet.prospects import prospects
+from moorage_fleet.queueing import united
 from moorage_fleet.reserving import open_reservation
 from moorage_fleet.sizing import fleet_listing
 from moorage_fleet.snapshot import read_snapshot
@@ -86,6 +87,7 @@ class FleetApi:
             key = tx.execute(sa.select(edits.c.fleet_id).filter_by(**this_request)).scalar()
             if key is None:
                 key = edit(ledger).id
+                ledger.wake_queue()
                 if request.request_id:
                     tx.execute(sa.insert(edits), this_request | {"fleet_id": key})
             return fleet_view(tx, fleets.require(tx, key))
@@ -138,10 +140,13 @@ class FleetApi:
     async def plan_blocks(self, request: api.PlanBlocksRequest) -> api.PlanBlocksResponse:
         most = request.max_choices or _SHOWN_BY_DEFAULT
         demand = Demand([Holder("", None, 0, "", request.resources)], request.placement)
-        snapshot = await self._db.read(lambda tx: read_snapshot(tx, request.project))
+        snapshot, queue = await self._db.read(
+            lambda tx: (read_snapshot(tx, request.project), queue_of(tx, request.project))
+        )
+        ahead = united(each.claim for each in queue if each.priority >= request.placement.priority)
         wanted = wanted_listings(snapshot.allowed_fleets(request.placement), demand)
         listings = await fetch_listings(self._backends, request.project, wanted, most)
-        found = prospects(snapshot, demand, listings, most, self._world.clock.now())
+        found = prospects(snapshot, ahead, demand, listings, most, self._world.clock.now())
         return api.PlanBlocksResponse(prospects=found)
 
     async def reserve_blocks(self, request: api.ReserveBlocksRequest) -> api.ReserveBlocksResponse:

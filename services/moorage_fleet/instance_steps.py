@@ -131,6 +131,7 @@ def _apply(ledger: Ledger, old: Instance, outcome: Instance | Cause) -> None:
         ledger.lay_out(new)
     else:
         instances.update(ledger.tx, new)
+    ledger.wake_queue()
     if new.phase is Phase.READY and old.phase is not Phase.READY:
         where = f"{new.offer.backend}, with {describe_hardware(new.offer.hardware)}"
         ledger.record(f"Instance {new.name} is ready on {where}", *new.targets)

@@ -7,6 +7,7 @@ all of a project's fleets and may end an instance of one to make room in another
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -145,7 +146,14 @@ class Ledger:
             for sibling in holders_where(self.tx, *seated, holders.c.instance_id.is_not(None)):
                 self.free(sibling, reservation.run)
             reservations.update(self.tx, settled(reservation, Stage.RELEASED, self.now))
+        self.wake_queue()
         return freed
+
+    def wake_queue(self) -> None:
+        """Wakes the first of each shape. When that one leaves the queue, it wakes the next."""
+        firsts = {each.shape: each.id for each in reversed(queue_of(self.tx, self.project))}
+        for key in firsts.values():
+            reservations.wake(self.tx, key)
 
     def lay_out(self, instance: Instance) -> None:
         """Stores an instance whose machine is not the one that its blocks were planned for.
@@ -205,8 +213,17 @@ class Ledger:
         return busy
 
 
+def queue_of(tx: Tx, project: str) -> Sequence[sa.Row[Any]]:
+    """The reservations that wait for room, first to last."""
+    c = reservations.c
+    query = sa.select(c.id, c.shape, c.priority, c.created_at, c.claim, c.run).where(
+        reservations.unfinished, c.project == project, c.claim.is_not(None)
+    )
+    return tx.execute(query.order_by(c.priority.desc(), c.created_at, c.id)).all()
+
+
 def settled(reservation: Reservation, stage: Stage, now: float) -> Reservation:
-    return replace(reservation, stage=stage, wait=None, trouble=None, finished_at=now)
+    return replace(reservation, stage=stage, claim=None, wait=None, trouble=None, finished_at=now)
 
 
 def release_holder(tx: Tx, holder_id: str, world: Surroundings) -> int:

@@ -68,6 +68,10 @@ def plan(
     return NoRoom()
 
 
+def fits_in(snapshot: Snapshot, fleet: Fleet, demand: Demand, listings: Listings) -> bool:
+    return _seat_gang(snapshot, fleet, demand, listings, choosy=False) is not None
+
+
 def wanted_listings(fleets: Sequence[Fleet], demand: Demand) -> Iterator[Requirements]:
     for fleet in () if demand.placement.reuse_only else fleets:
         for holder, *_ in alike(demand.holders):
@@ -157,7 +161,7 @@ def _in_the_way(
         return []
     going = leaving(snapshot, fleet)
     after = snapshot.without(going)
-    if going and _seat_gang(after, fleet, demand, listings, choosy=False):
+    if going and fits_in(after, fleet, demand, listings):
         return going
     if after.room_to_grow(fleet) < 1:
         return []

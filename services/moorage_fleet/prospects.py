@@ -1,6 +1,7 @@
 """The places that a job could go to, as a plan shows them before anything is held."""
 
 from moorage.v1.fleet_pb2 import Choice, Prospects
+from moorage_fleet import queueing
 from moorage_fleet.listings import Listings, key_of
 from moorage_fleet.planning import (
     Demand,
@@ -11,15 +12,15 @@ from moorage_fleet.planning import (
     wanted_listings,
 )
 from moorage_fleet.seating import Berth, blocks_to_take, new_berth
-from moorage_fleet.shortage import explain_shortage
 from moorage_fleet.snapshot import Snapshot
-from moorage_fleet.tables import Fleet, Instance
+from moorage_fleet.tables import Claim, Fleet, Instance
 from moorage_kit.hardware import share_of
 
 
 def prospects(
-    snapshot: Snapshot, demand: Demand, listings: Listings, most: int, now: float
+    whole: Snapshot, ahead: Claim, demand: Demand, listed: Listings, most: int, now: float
 ) -> Prospects:
+    snapshot, listings = queueing.left_by(ahead, whole, listed)
     need = demand.holders[0].resources
     ranked: list[tuple[tuple[int, float], Choice]] = []
     unlisted = 0
@@ -45,10 +46,14 @@ def prospects(
                 unlisted += listing.total_size - len(listing.offers)
                 for offer in listing.offers:
                     consider(fleet, new_berth(requirements, offer), 1)
-    hopeless = isinstance(plan(snapshot, demand, listings), NoRoom)
-    return Prospects(
+    found = Prospects(
         choices=[choice for _, choice in sorted(ranked, key=lambda pair: pair[0])[:most]],
         total_choices=len(ranked) + unlisted,
-        why_none=explain_shortage(snapshot, demand, listings, now).message if hopeless else "",
-        backend_errors=sorted({e for listing in listings.values() for e in listing.backend_errors}),
+        backend_errors=sorted({e for listing in listed.values() for e in listing.backend_errors}),
     )
+    if isinstance(plan(snapshot, demand, listings), NoRoom):
+        found.why_none = queueing.why_no_room(whole, demand, listed, now).message
+        hopeful = (fleet for fleet, _ in queueing.claims_of(whole, demand, listed))
+        if limit_s := queueing.queue_limit_s(hopeful):
+            found.queue.FromMilliseconds(round(limit_s * 1000))
+    return found

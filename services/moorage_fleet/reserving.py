@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
 from typing import TYPE_CHECKING
 
 from moorage.v1.common_pb2 import Cause
 from moorage.v1.fleet_pb2 import ReserveBlocksRequest
-from moorage_fleet.ledger import Ledger, holders_where, settled
+from moorage_fleet import queueing
+from moorage_fleet.ledger import Ledger, holders_where, queue_of, settled
 from moorage_fleet.listings import Listings, fetch_listings
 from moorage_fleet.planning import NO_CAPACITY, AskOffers, Demand, MakeRoom, NoRoom, Place, plan
 from moorage_fleet.seating import Berth
-from moorage_fleet.shortage import explain_shortage, setback_from
+from moorage_fleet.shortage import setback_from
 from moorage_fleet.snapshot import Snapshot, read_snapshot
 from moorage_fleet.tables import (
     Holder,
@@ -22,6 +24,7 @@ from moorage_fleet.tables import (
     instances,
     reservations,
 )
+from moorage_kit.clock import instant
 from moorage_kit.database import Tx
 from moorage_kit.errors import invalid_request
 from moorage_kit.reconciler import Driver, Lease
@@ -34,11 +37,18 @@ if TYPE_CHECKING:
 
 _ROOM = "room"
 _ROOM_LIMIT_S = 120
+_QUEUE = "queue"
+# A release wakes the queue, but nothing announces a provider's new stock.
+_RECHECK_S = 30
 
 
 def open_reservation(ledger: Ledger, request: ReserveBlocksRequest) -> None:
     """Records a request, and meets it at once if the blocks are there. A repeat does nothing."""
     tx = ledger.tx
+    gang = [
+        Holder(holder.id, request.reservation_id, position, holder.name, holder.resources)
+        for position, holder in enumerate(request.holders)
+    ]
     reservation = reservations.insert(
         tx,
         Reservation(
@@ -48,14 +58,13 @@ def open_reservation(ledger: Ledger, request: ReserveBlocksRequest) -> None:
             wait=waiting(None, "offers", "asking the backends for offers", ledger.now, None),
             run=request.run,
             placement=request.placement,
+            priority=request.placement.priority,
+            shape=queueing.shape_of(request.placement, gang),
+            wait_until=instant(request.wait_until) if request.HasField("wait_until") else None,
         ),
     )
     if reservation is None:
         return
-    gang = [
-        Holder(holder.id, reservation.id, position, holder.name, holder.resources)
-        for position, holder in enumerate(request.holders)
-    ]
     taken = [holder.id for holder in gang if not tx.insert_if_absent(holders, vars(holder))]
     if not taken:
         advance(ledger, reservation, {})
@@ -77,6 +86,9 @@ def advance(ledger: Ledger, reservation: Reservation, listings: Listings) -> Ask
         return changed
     if changed != reservation:
         reservations.update(ledger.tx, replace(changed, trouble=None))
+    gave_back = reservation.stage is Stage.PROVISIONING and changed.stage is Stage.PLACING
+    if reservation.claim not in (None, changed.claim) or gave_back:
+        ledger.wake_queue()
     return None
 
 
@@ -84,39 +96,88 @@ def _place(
     ledger: Ledger, reservation: Reservation, gang: Sequence[Holder], listings: Listings
 ) -> Reservation | AskOffers:
     snapshot, now = read_snapshot(ledger.tx, ledger.project), ledger.now
+    search_again = reservation.stock_returned or now >= (reservation.search_again_at or inf)
     setbacks = {
         fleet_id: setback
         for fleet_id, setback in reservation.setbacks.items()
-        if not (reservation.stock_returned and setback[0] == NO_CAPACITY)
+        if not (search_again and setback[0] == NO_CAPACITY)
     }
     demand = Demand(gang, reservation.placement, setbacks)
-    match plan(snapshot, demand, listings):
-        case AskOffers() as ask:
-            return ask
-        case Place() as place:
-            _carry_out(ledger, snapshot, reservation, place)
-            if all(seat.berth.ready for seat in place.seats):
+    place_in_queue = (-reservation.priority, reservation.created_at, reservation.id)
+    ahead = [
+        each
+        for each in queue_of(ledger.tx, ledger.project)
+        if (-each.priority, each.created_at, each.id) < place_in_queue
+    ]
+    left, offers = queueing.left_by(queueing.united(e.claim for e in ahead), snapshot, listings)
+    match outcome := plan(left, demand, offers):
+        case AskOffers():
+            return outcome
+        case Place():
+            _carry_out(ledger, snapshot, reservation, outcome)
+            if all(seat.berth.ready for seat in outcome.seats):
                 return settled(reservation, Stage.READY, now)
             return replace(
                 reservation,
                 stage=Stage.PROVISIONING,
                 wait=None,
+                claim=None,
+                search_again_at=None,
                 setbacks=setbacks,
                 stock_returned=False,
             )
-        case MakeRoom(instance) if expired(reservation.wait, _ROOM, now):
+        case MakeRoom(instance):
+            ledger.give_way(instance, f"run {reservation.run.name}")
+            message = f"instance {instance.name} is ending, to make room"
+            if queued := _queued(ledger, reservation, snapshot, demand, listings, message):
+                return queued
+            if not expired(reservation.wait, _ROOM, now):
+                wait = waiting(reservation.wait, _ROOM, message, now, _ROOM_LIMIT_S)
+                return replace(reservation, wait=wait)
             message = (
                 f"No capacity. Instance {instance.name} had to end to make room, and was still "
                 f"there after {spoken_duration(_ROOM_LIMIT_S)}. See `moorage fleet`."
             )
             return failed(reservation, caused(NO_CAPACITY, message, now), now)
-        case MakeRoom(instance):
-            ledger.give_way(instance, f"run {reservation.run.name}")
-            message = f"instance {instance.name} is ending, to make room"
-            wait = waiting(reservation.wait, _ROOM, message, now, _ROOM_LIMIT_S)
-            return replace(reservation, wait=wait)
         case NoRoom():
-            return failed(reservation, explain_shortage(snapshot, demand, listings, now), now)
+            cause = queueing.why_no_room(snapshot, demand, listings, now)
+            if cause.reason != NO_CAPACITY:
+                return failed(reservation, cause, now)
+            message = f"in the queue. {cause.message.removeprefix('No capacity. ')}".removesuffix(
+                "."
+            )
+            if queued := _queued(ledger, reservation, snapshot, demand, listings, message):
+                return queued
+            if reservation.claim is not None:
+                cause.message += f" It waited for {spoken_duration(now - reservation.created_at)}."
+            return failed(reservation, cause, now)
+
+
+def _queued(
+    ledger: Ledger,
+    reservation: Reservation,
+    snapshot: Snapshot,
+    demand: Demand,
+    listings: Listings,
+    message: str,
+) -> Reservation | None:
+    """The reservation in the queue, if its run's `retry` or a fleet's `queue` lets it be there."""
+    now = ledger.now
+    claims = queueing.claims_of(snapshot, demand, listings)
+    by_fleets = reservation.created_at + queueing.queue_limit_s(fleet for fleet, _ in claims)
+    until = max(reservation.wait_until or 0, by_fleets)
+    if now >= until or expired(reservation.wait, _QUEUE, now):
+        return None
+    return replace(
+        reservation,
+        claim=queueing.united(claim for _, claim in claims),
+        wait=waiting(reservation.wait, _QUEUE, message, now, until - now),
+        setbacks=demand.setbacks,
+        stock_returned=False,
+        search_again_at=(reservation.search_again_at or now + _RECHECK_S)
+        if demand.setbacks
+        else None,
+    )
 
 
 def _carry_out(ledger: Ledger, snapshot: Snapshot, reservation: Reservation, place: Place) -> None:
@@ -179,7 +240,11 @@ class ReservationDriver(Driver[Reservation]):
 
         while ask := await self._world.db.write(attempt):
             listings = await fetch_listings(self._backends, row.project, ask.wanted)
-        return None
+        return (
+            None
+            if row.claim is None
+            else row.search_again_at or self._world.clock.now() + _RECHECK_S
+        )
 
     def give_up(self, row: Reservation, cause: Cause) -> Reservation | None:
         holds_nothing = row.stage is Stage.PLACING

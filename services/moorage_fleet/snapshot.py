@@ -23,6 +23,8 @@ class Snapshot:
     held: Mapping[str, Set[int]]
     # The reservations that are not yet ready, failed or released.
     unsettled: Set[str] = frozenset()
+    # The fleets whose room to grow is kept for a gang that waits.
+    closed: Set[str] = frozenset()
 
     def allowed_fleets(self, placement: Placement) -> list[Fleet]:
         """A fleet with an empty id is the default one, which is stored when first used."""
@@ -52,6 +54,8 @@ class Snapshot:
 
     def room_to_grow(self, fleet: Fleet) -> float:
         """Every instance that may still be billed counts against `nodes.max`."""
+        if fleet.id in self.closed:
+            return 0
         nodes = fleet.spec.nodes
         return nodes.max - len(self.members(fleet)) if nodes.HasField("max") else float("inf")
 

@@ -1,6 +1,7 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -90,6 +91,27 @@ class Instance(Row):
         )
 
 
+@dataclass(frozen=True)
+class Claim:
+    """What a waiting gang keeps from those behind it."""
+
+    instances: Sequence[str] = ()
+    # The fleets whose room to grow it needs.
+    fleets: Sequence[str] = ()
+    local_gpus: bool = False
+
+
+class _ClaimColumn(sa.TypeDecorator[Claim]):
+    impl = sa.JSON(none_as_null=True)
+    cache_ok = True
+
+    def process_bind_param(self, value: Claim | None, dialect: sa.Dialect) -> object:
+        return value and vars(value)
+
+    def process_result_value(self, value: Any, dialect: sa.Dialect) -> Claim | None:
+        return None if value is None else Claim(**value)
+
+
 class Stage(StrEnum):
     PLACING = auto()
     PROVISIONING = auto()
@@ -104,6 +126,15 @@ class Reservation(Row):
 
     run: Target
     placement: Placement
+    priority: int = 0
+    # See `queueing.shape_of`.
+    shape: str = ""
+    # Until when its run would wait for room.
+    wait_until: float | None = None
+    # Set while it is in the queue.
+    claim: Claim | None = None
+    # While it is in the queue: when fleets that found no machine may search again.
+    search_again_at: float | None = None
     stage: Stage = Stage.PLACING
     # By fleet id: the fleets that failed to bring an instance up for it, with reason and message.
     setbacks: Mapping[str, tuple[int, str]] = field(default_factory=dict)
@@ -202,6 +233,11 @@ reservations = Rows(
         metadata,
         sa.Column("run", Proto(Target), nullable=False),
         sa.Column("placement", Proto(Placement), nullable=False),
+        sa.Column("priority", sa.Integer, nullable=False),
+        sa.Column("shape", sa.Text, nullable=False),
+        sa.Column("wait_until", sa.Double),
+        sa.Column("claim", _ClaimColumn()),
+        sa.Column("search_again_at", sa.Double),
         sa.Column("stage", enum_text(Stage), nullable=False),
         sa.Column("setbacks", sa.JSON, nullable=False),
         sa.Column("stock_returned", sa.Boolean, nullable=False),

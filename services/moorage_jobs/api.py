@@ -11,6 +11,7 @@ from moorage.v1.spec_pb2 import Placement
 from moorage_jobs.gang_steps import stop_gang
 from moorage_jobs.tables import LOG_NEWS, RUN_NEWS, Gang, Job, gangs, jobs, jobs_of
 from moorage_jobs.views import gang_view
+from moorage_kit.clock import instant
 from moorage_kit.database import Tx
 from moorage_kit.errors import UserError, invalid_request, not_found, require_id
 from moorage_kit.events import list_events
@@ -39,6 +40,7 @@ class JobApi:
             wait=waiting(None, "blocks", "asking the fleet for blocks", now, None),
             run=request.run,
             placement=request.placement,
+            wait_until=instant(request.wait_until) if request.HasField("wait_until") else None,
         )
         members = [
             Job(

@@ -9,6 +9,7 @@ from moorage.v1.common_pb2 import Cause
 from moorage_jobs.history import record_change
 from moorage_jobs.job_rules import handover_wait
 from moorage_jobs.tables import Gang, Job, Stage, gangs, jobs, jobs_of
+from moorage_kit.clock import timestamp
 from moorage_kit.database import Tx
 from moorage_kit.reconciler import WHEN_WOKEN, Driver, Lease
 from moorage_kit.service import Surroundings
@@ -64,6 +65,7 @@ class GangDriver(Driver[Gang]):
             run=row.run,
             holders=self._holders,
             placement=row.placement,
+            wait_until=timestamp(row.wait_until),
         )
         return (await self._fleet.ReserveBlocks(request)).reservation
 

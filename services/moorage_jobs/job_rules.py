@@ -49,7 +49,7 @@ _ENDINGS = {
 _LOST = (common_pb2.REASON_EXECUTOR_ERROR, "The job was lost on its host")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Seen:
     """What this replica knows of a placed job from outside its row."""
 

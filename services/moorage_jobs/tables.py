@@ -25,6 +25,7 @@ class Gang(Row):
 
     run: Target
     placement: Placement
+    wait_until: float | None = None
     # It holds blocks on instances that are not ready.
     provisioning: bool = False
     cause: Cause | None = None
@@ -64,7 +65,7 @@ class Job(Row):
     # When its workload was known to be gone. Only then may its blocks be released.
     gone_at: float | None = None
     exit_code: int | None = None
-    # The length of the whole log, as the agent reported it at the end.
+    # The length of the whole log, as the agent reported it. Once finished: as it is stored.
     log_size: int = 0
 
     @property
@@ -93,6 +94,7 @@ gangs = Rows(
         metadata,
         sa.Column("run", Proto(Target), nullable=False),
         sa.Column("placement", Proto(Placement), nullable=False),
+        sa.Column("wait_until", sa.Double),
         sa.Column("provisioning", sa.Boolean, nullable=False),
         sa.Column("cause", Proto(Cause)),
     ),

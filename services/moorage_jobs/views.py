@@ -57,4 +57,5 @@ def _job_view(job: Job, gang: Gang) -> api.Job:
         share=job.share,
         start_time=timestamp(job.started_at),
         end_time=timestamp(job.gone_at),
+        log_size=0 if job.finished_at is None else job.log_size,
     )

@@ -9,11 +9,10 @@ import sqlalchemy as sa
 
 from moorage.v1 import runs_pb2 as api
 from moorage.v1.fleet_pb2 import PlanBlocksRequest
-from moorage.v1.jobs_pb2 import StreamJobLogsRequest
-from moorage.v1.spec_pb2 import RunSpec
+from moorage.v1.spec_pb2 import RETRY_EVENT_NO_CAPACITY, RunSpec
 from moorage_kit.clock import timestamp
 from moorage_kit.database import Tx
-from moorage_kit.errors import not_found, require_request_id
+from moorage_kit.errors import require_request_id
 from moorage_kit.events import list_events
 from moorage_kit.keys import WrongKey
 from moorage_kit.paging import newest_first, token_after
@@ -21,6 +20,7 @@ from moorage_kit.service import Surroundings
 from moorage_runs import editing
 from moorage_runs.archives import missing_archives, require_archives, store_archive
 from moorage_runs.editing import find_run
+from moorage_runs.logs import stream_log
 from moorage_runs.run_rules import run_status, run_wait
 from moorage_runs.specs import changed_fields, spec_in, without_secrets
 from moorage_runs.tables import RUN_NEWS, Run, runs
@@ -61,6 +61,10 @@ class RunApi:
             prospects=(await self._fleet.PlanBlocks(question)).prospects,
             image=image_for(spec, self._default_image),
         )
+        outlook = response.prospects
+        waits = RETRY_EVENT_NO_CAPACITY in spec.retry.on_events
+        if outlook.why_none and waits and spec.retry.duration.seconds >= outlook.queue.seconds:
+            outlook.queue.CopyFrom(spec.retry.duration)
         earlier = await self._db.read(lambda tx: editing.named(tx, request.project, spec.name))
         if earlier is not None and earlier.sealed_spec is not None:
             response.active.CopyFrom(_view(earlier))
@@ -127,26 +131,8 @@ class RunApi:
         self, request: api.StreamLogsRequest
     ) -> AsyncIterator[api.StreamLogsResponse]:
         run = await self._db.read(lambda tx: find_run(tx, request.project, request.run))
-        if request.follow and not run.gang_created:
-            run = await self._once_it_has_jobs(run.id)
-        wanted = (request.job_num, request.replica_num)
-        job = next((job for job in run.gang.jobs if (job.job_num, job.replica_num) == wanted), None)
-        if job is None and run.gang.jobs:
-            has = ", ".join(each.name for each in run.gang.jobs)
-            raise not_found("job", f"{run.name}-{wanted[0]}-{wanted[1]}", f"The run has: {has}.")
-        if job is None or not run.gang_created:
-            return
-        question = StreamJobLogsRequest(
-            job_id=job.id, offset=request.offset, follow=request.follow, max_bytes=request.max_bytes
-        )
-        async for piece in self._jobs.StreamJobLogs(question):
-            yield api.StreamLogsResponse(data=piece.data, next_offset=piece.next_offset)
-
-    async def _once_it_has_jobs(self, key: str) -> Run:
-        async with aclosing(
-            self._db.changes(RUN_NEWS, key, lambda tx: runs.require(tx, key))
-        ) as states:
-            return await anext(run async for run in states if run.gang_created)
+        async for piece in stream_log(self._db, self._jobs, run, request):
+            yield piece
 
     async def list_run_events(self, request: api.ListRunEventsRequest) -> api.ListRunEventsResponse:
         found, token = await self._db.read(lambda tx: list_events(tx, request))
@@ -177,4 +163,5 @@ def _view(run: Run) -> api.Run:
         jobs=run.gang.jobs,
         submit_time=timestamp(run.created_at),
         finish_time=timestamp(run.ended_at),
+        attempt=run.attempt,
     )

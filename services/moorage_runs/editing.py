@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import grpc
 
-from moorage.v1 import common_pb2, jobs_pb2
+from moorage.v1 import common_pb2
 from moorage.v1.spec_pb2 import RunSpec
 from moorage_kit import events
 from moorage_kit.database import Stale, Tx
@@ -13,6 +13,7 @@ from moorage_kit.errors import UserError, not_found
 from moorage_kit.names import made_up_name, new_id
 from moorage_kit.service import Surroundings
 from moorage_kit.waits import caused, waiting
+from moorage_runs.run_rules import planned_gang
 from moorage_runs.run_steps import record_change
 from moorage_runs.specs import without_secrets
 from moorage_runs.tables import Run, runs
@@ -49,9 +50,6 @@ def submit(tx: Tx, world: Surroundings, project: str, request_id: str, sent: Run
             raise Stale  # Make up another.
         _require_ended(earlier, "Stop it with `moorage stop {name}`, or choose another name.")
         runs.update(tx, replace(earlier, listed=False))
-    job = jobs_pb2.Job(
-        id=new_id(world.random), name=f"{spec.name}-0-0", status=jobs_pb2.JOB_STATUS_SUBMITTED
-    )
     run = runs.insert(
         tx,
         Run(
@@ -62,7 +60,8 @@ def submit(tx: Tx, world: Surroundings, project: str, request_id: str, sent: Run
             name=spec.name,
             spec=without_secrets(spec),
             sealed_spec=world.keys.seal(spec),
-            gang=jobs_pb2.Gang(id=new_id(world.random), jobs=[job]),
+            gang=planned_gang(spec.name, world.random),
+            retry_since=now,
         ),
     )
     if run is None:

@@ -5,6 +5,7 @@ import sqlalchemy as sa
 from moorage.v1.common_pb2 import Cause, Target
 from moorage.v1.jobs_pb2 import Gang
 from moorage.v1.spec_pb2 import RunSpec
+from moorage_kit.database import Tx
 from moorage_kit.events import events_table
 from moorage_kit.replicas import replicas_table
 from moorage_kit.rows import Proto, Row, Rows, reconciled_table
@@ -22,6 +23,13 @@ class Run(Row):
     # Its jobs: as planned until the jobs service has them, and then as last seen there.
     gang: Gang
     gang_created: bool = False
+    attempt: int = 0
+    # What ended this attempt, if another is to follow.
+    setback: Cause | None = None
+    # Where the `retry` duration counts from.
+    retry_since: float = 0
+    # The attempts in a row that failed soon.
+    crashes: int = 0
     cause: Cause | None = None
     abort: bool = False
     exit_code: int | None = None
@@ -51,6 +59,10 @@ runs = Rows(
         sa.Column("sealed_spec", sa.LargeBinary),
         sa.Column("gang", Proto(Gang), nullable=False),
         sa.Column("gang_created", sa.Boolean, nullable=False),
+        sa.Column("attempt", sa.Integer, nullable=False),
+        sa.Column("setback", Proto(Cause)),
+        sa.Column("retry_since", sa.Double, nullable=False),
+        sa.Column("crashes", sa.Integer, nullable=False),
         sa.Column("cause", Proto(Cause)),
         sa.Column("abort", sa.Boolean, nullable=False),
         sa.Column("exit_code", sa.Integer),
@@ -71,3 +83,19 @@ runs = Rows(
     Run,
     news=lambda tx, run: tx.announce(RUN_NEWS, run.id),
 )
+
+# The attempts before a run's latest, as their jobs ended.
+past_attempts = sa.Table(
+    "past_attempts",
+    metadata,
+    sa.Column("run_id", sa.Text, sa.ForeignKey("runs.id"), primary_key=True),
+    sa.Column("attempt", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("gang", Proto(Gang), nullable=False),
+)
+
+
+def past_gangs(tx: Tx, run_id: str, attempt: int | None = None) -> list[Gang]:
+    query = sa.select(past_attempts.c.gang).filter_by(run_id=run_id)
+    return list(
+        tx.execute(query if attempt is None else query.filter_by(attempt=attempt)).scalars()
+    )

@@ -12,6 +12,8 @@ from moorage.v1.agent_pb2 import Workload
 from moorage.v1.jobs_pb2 import CreateGangRequest, JobSpec
 from moorage.v1.resources_pb2 import TimeLimit
 from moorage.v1.spec_pb2 import EnvVar, RunSpec
+from moorage_kit.clock import timestamp
+from moorage_runs.retry_rules import wait_for_capacity_until
 from moorage_runs.tables import Run
 
 PYTHON_PLACEHOLDER = "{python}"
@@ -26,6 +28,7 @@ def gang_request(run: Run, spec: RunSpec, default_image: str) -> CreateGangReque
         gang_id=run.gang.id,
         run=run.target,
         placement=spec.placement,
+        wait_until=timestamp(wait_for_capacity_until(run)),
         jobs=[
             JobSpec(
                 id=job.id,
@@ -86,7 +89,7 @@ def _workload(run: Run, spec: RunSpec, default_image: str) -> Workload:
         "DSTACK_RUN_NAME": run.name,
         "DSTACK_RUN_ID": run.id,
         "DSTACK_REPO_ID": _repo_id(spec),
-        "MOORAGE_ATTEMPT": "0",
+        "MOORAGE_ATTEMPT": str(run.attempt),
     }
     resources = spec.resources
     return Workload(

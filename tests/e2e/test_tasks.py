@@ -196,3 +196,10 @@ def test_a_change_to_the_settings_that_the_server_has_not_read_is_pointed_out(ho
     assert "server.yml has changed" in home.cli("ps").stderr
     home.cli("server", "stop")
     assert "server.yml has changed" not in home.cli("ps").stderr
+
+
+def test_an_attached_apply_follows_a_run_through_its_retries(home):
+    body = "name: again\ncommands: [echo try $MOORAGE_ATTEMPT, test $MOORAGE_ATTEMPT = 1]"
+    assert apply(home, body, "--retry-duration", "10m").stdout == "try 0\ntry 1\n"
+    assert latest(home)["attempt"] == 1
+    assert home.cli("logs", "again", "--attempt", "0").stdout == "try 0\n"

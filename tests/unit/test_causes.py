@@ -88,10 +88,10 @@ def test_silence_never_ends_a_running_job():
 def test_blocks_stay_held_until_the_lost_machine_is_confirmed_gone():
     cause = caused(common_pb2.REASON_UNREACHABLE, "It was silent.", 0)
     instance = fleet_pb2.Instance(status=fleet_pb2.INSTANCE_STATUS_TERMINATING, cause=cause)
-    job = job_rules.while_alive(RUNNING, Seen(instance), TIMEOUTS, 1)
+    job = job_rules.while_alive(RUNNING, Seen(instance=instance), TIMEOUTS, 1)
     assert (job.cause.reason, job.gone_at) == (common_pb2.REASON_INSTANCE_UNREACHABLE, None)
     instance.status = fleet_pb2.INSTANCE_STATUS_TERMINATED
-    assert job_rules.while_alive(job, Seen(instance), TIMEOUTS, 2).gone_at == 2
+    assert job_rules.while_alive(job, Seen(instance=instance), TIMEOUTS, 2).gone_at == 2
 
 
 def test_a_handover_has_one_deadline_and_its_end_frees_nothing_until_the_agent_agrees():

@@ -16,6 +16,7 @@ from moorage.config.source import Fault, Location, Source
 from moorage.config.values import MAX_DURATION_SECONDS, either, show
 
 if TYPE_CHECKING:
+    from google.protobuf.duration_pb2 import Duration
     from google.protobuf.message import Message
 
     from moorage.v1 import resources_pb2, spec_pb2
@@ -77,9 +78,23 @@ def run_faults(spec: spec_pb2.RunSpec) -> Iterator[Fault]:
     yield from filter_faults(spec.placement.filter)
     for index, fleet in enumerate(spec.placement.fleets):
         yield from _at(("fleets", index), name_fault(fleet))
-    yield from _at(("max_duration",), _limit_fault(spec.max_duration))
-    yield from _at(("stop_duration",), _limit_fault(spec.stop_duration))
-    yield from _at(("idle_duration",), _limit_fault(spec.placement.idle_duration))
+    yield from _at(("max_duration",), _duration_fault(spec.max_duration.duration))
+    yield from _at(("stop_duration",), _duration_fault(spec.stop_duration.duration))
+    yield from _at(("idle_duration",), _duration_fault(spec.placement.idle_duration.duration))
+    if spec.placement.priority > 100:
+        yield Fault(("priority",), "must be at most 100")
+    if spec.HasField("retry"):
+        yield from _retry_faults(spec.retry)
+
+
+def _retry_faults(retry: spec_pb2.RetryPolicy) -> Iterator[Fault]:
+    events = retry.DESCRIPTOR.fields_by_name["on_events"].enum_type
+    known = set(events.values_by_number if events else ()) - {0}
+    if not retry.on_events or not known.issuperset(retry.on_events):
+        yield Fault(("retry", "on_events"), "must name no capacity, interruption or error")
+    if not retry.HasField("duration"):
+        yield Fault(("retry", "duration"), "is required")
+    yield from _at(("retry", "duration"), _duration_fault(retry.duration))
 
 
 def fleet_faults(spec: spec_pb2.FleetSpec) -> Iterator[Fault]:
@@ -98,7 +113,8 @@ def fleet_faults(spec: spec_pb2.FleetSpec) -> Iterator[Fault]:
         yield Fault(("blocks",), f"must be at most {MAX_BLOCKS}")
     yield from resource_faults(spec.resources)
     yield from filter_faults(spec.filter)
-    yield from _at(("idle_duration",), _limit_fault(spec.idle_duration))
+    yield from _at(("queue",), _duration_fault(spec.queue))
+    yield from _at(("idle_duration",), _duration_fault(spec.idle_duration.duration))
 
 
 def _at(location: Location, message: str | None) -> Iterator[Fault]:
@@ -273,10 +289,10 @@ def filter_faults(offers: resources_pb2.OfferFilter) -> Iterator[Fault]:
         yield Fault(("spot_policy",), "must be `spot`, `on-demand` or `auto`")
 
 
-def _limit_fault(limit: resources_pb2.TimeLimit) -> str | None:
-    if not 0 <= limit.duration.seconds <= MAX_DURATION_SECONDS:
+def _duration_fault(duration: Duration) -> str | None:
+    if not 0 <= duration.seconds <= MAX_DURATION_SECONDS:
         return "must be from 0 to 1000 years"
-    if not 0 <= limit.duration.nanos < 10**9:
+    if not 0 <= duration.nanos < 10**9:
         return "must not be negative, and its nanoseconds must be under a second"
     return None
 

@@ -6,11 +6,13 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
+from google.protobuf.duration_pb2 import Duration
+
 from moorage.config import rules
 from moorage.config.base import source_of
 from moorage.config.interpolation import RUN_ARGS, substitute
 from moorage.config.overrides import flag_source, resolve
-from moorage.config.placement import Provisioning
+from moorage.config.placement import Provisioning, Retry
 from moorage.config.profiles import Profile
 from moorage.config.resources import Resources
 from moorage.config.source import Fault, Location
@@ -28,6 +30,11 @@ _SPOT_POLICIES = {
     "on-demand": resources_pb2.SPOT_POLICY_ON_DEMAND,
     "spot": resources_pb2.SPOT_POLICY_SPOT,
     "auto": resources_pb2.SPOT_POLICY_AUTO,
+}
+_RETRY_EVENTS = {
+    "no-capacity": spec_pb2.RETRY_EVENT_NO_CAPACITY,
+    "interruption": spec_pb2.RETRY_EVENT_INTERRUPTION,
+    "error": spec_pb2.RETRY_EVENT_ERROR,
 }
 _OFFER_FILTERS = (
     "backends",
@@ -106,6 +113,7 @@ def draft_fleet_spec(fleet: Fleet) -> spec_pb2.FleetSpec:
         resources=_resources(fleet.resources),
         filter=_filter(fleet),
         idle_duration=_limit(fleet.idle_duration),
+        queue=_duration(fleet.queue) if isinstance(fleet.queue, int | float) else None,
     )
 
 
@@ -135,7 +143,9 @@ def draft_run_spec(
             fleets=[fleet.name for fleet in run.fleets or ()],
             reuse_only=run.creation_policy == "reuse",
             idle_duration=_limit(run.idle_duration),
+            priority=run.priority or 0,
         ),
+        retry=_retry(run.retry) if run.retry else None,
     )
     if run.type == "task" and not run.groups:
         if not is_unicode(arguments := shlex.join(args)):
@@ -149,6 +159,14 @@ def draft_run_spec(
         spec.registry_auth.username, spec.registry_auth.password = _expand_all(login, variables)
     _add_storage(spec, run, archives, faults)
     return spec, [*faults, *rules.run_faults(spec)]
+
+
+def _retry(retry: Retry) -> spec_pb2.RetryPolicy:
+    return spec_pb2.RetryPolicy(
+        on_events=sorted({_RETRY_EVENTS[event] for event in retry.on_events}),
+        duration=_duration(retry.duration),
+        max_attempts=retry.max_attempts or 0,
+    )
 
 
 def _expand_all(texts: Sequence[str], values: Mapping[str, str]) -> list[str]:
@@ -258,6 +276,10 @@ def _limit(seconds: float | Literal["off"] | None) -> resources_pb2.TimeLimit | 
         return None
     if seconds == "off":
         return resources_pb2.TimeLimit(off=True)
-    limit = resources_pb2.TimeLimit()
-    limit.duration.FromMicroseconds(round(seconds * 1e6))
-    return limit
+    return resources_pb2.TimeLimit(duration=_duration(seconds))
+
+
+def _duration(seconds: float) -> Duration:
+    duration = Duration()
+    duration.FromMicroseconds(round(seconds * 1e6))
+    return duration

@@ -28,10 +28,7 @@ UNSUPPORTED_FIELDS: dict[str, object] = {
     "outputs": None,
     "placement": "any",
     "ports": None,
-    "priority": 0,
-    "queue": "off",
     "reservation": None,
-    "retry": False,
     "runtime": None,
     "schedule": None,
     "ssh_config": None,
@@ -40,6 +37,7 @@ UNSUPPORTED_FIELDS: dict[str, object] = {
     "tags": None,
     "task:nodes": 1,
     "fleet:env": None,
+    "fleet:retry": False,
     "utilization_policy": None,
     "volumes.*.name": None,
 }

@@ -58,10 +58,16 @@ class AsyncRun(RunState):
         self._session = session
 
     def logs(
-        self, *, follow: bool = False, job: int = 0, replica: int = 0, offset: int = 0
+        self,
+        *,
+        follow: bool = False,
+        job: int = 0,
+        replica: int = 0,
+        offset: int = 0,
+        attempt: int | None = None,
     ) -> AsyncGenerator[bytes, None]:
-        """A job's output from byte `offset`, in pieces that may end inside a character."""
-        return runs.logs(self._session, self.id, follow, job, replica, offset)
+        """A job's output, of every attempt or of one, in pieces that may end inside a character."""
+        return runs.logs(self._session, self.id, follow, job, replica, offset, attempt)
 
     async def watch(self) -> AsyncGenerator[AsyncRun, None]:
         """The run now and after changes, until it has finished. Brief states may be skipped."""

@@ -61,10 +61,16 @@ class Run(RunState):
         self._session = session
 
     def logs(
-        self, *, follow: bool = False, job: int = 0, replica: int = 0, offset: int = 0
+        self,
+        *,
+        follow: bool = False,
+        job: int = 0,
+        replica: int = 0,
+        offset: int = 0,
+        attempt: int | None = None,
     ) -> Generator[bytes, None, None]:
-        """A job's output from byte `offset`, in pieces that may end inside a character."""
-        return iterate(runs.logs(self._session, self.id, follow, job, replica, offset))
+        """A job's output, of every attempt or of one, in pieces that may end inside a character."""
+        return iterate(runs.logs(self._session, self.id, follow, job, replica, offset, attempt))
 
     def watch(self) -> Generator[Run, None, None]:
         """The run now and after changes, until it has finished. Brief states may be skipped."""

@@ -48,6 +48,8 @@ class RunPlan(Generic[AnyRun]):
         self.choices: tuple[Choice, ...] = tuple(map(Choice._read, answer.prospects.choices))
         self.total_choices: int = answer.prospects.total_choices
         self.why_none: str | None = answer.prospects.why_none or None
+        # With no room: how long the run would wait for some.
+        self.queue_seconds: int | None = answer.prospects.queue.seconds or None
         self.backend_errors: tuple[str, ...] = tuple(answer.prospects.backend_errors)
         self.active = active
         self.changed_fields: tuple[str, ...] = tuple(answer.changed_fields)

@@ -98,9 +98,15 @@ async def wait(session: Session, run_id: str, timeout_seconds: float | None) -> 
 
 
 async def logs(
-    session: Session, run_id: str, follow: bool, job: int, replica: int, offset: int
+    session: Session,
+    run_id: str,
+    follow: bool,
+    job: int,
+    replica: int,
+    offset: int,
+    attempt: int | None,
 ) -> AsyncGenerator[bytes, None]:
-    require_count(job=job, replica=replica)
+    require_count(job=job, replica=replica, attempt=attempt or 0)
     require_count(offset=offset, most=2**63 - 1)
 
     def from_where_we_are() -> api.StreamLogsRequest:
@@ -111,6 +117,7 @@ async def logs(
             replica_num=replica,
             offset=offset,
             follow=follow,
+            attempt=attempt,
         )
 
     async with aclosing(session.stream(from_where_we_are, api.StreamLogsResponse)) as pieces:

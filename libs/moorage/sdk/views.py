@@ -206,6 +206,7 @@ class RunState(_Snapshot):
         self.message: str | None = message.cause.message or None
         self.waiting_for: str | None = message.waiting_for.message or None
         self.exit_code: int | None = _optional(message, "exit_code")
+        self.attempt: int = message.attempt
         self.jobs: tuple[Job, ...] = tuple(map(Job._read, message.jobs))
         self.submitted_at: datetime = message.submit_time.ToDatetime(UTC)
         self.finished_at: datetime | None = _time(message, "finish_time")

@@ -5,6 +5,7 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
@@ -909,10 +910,11 @@ class Prospects(_message.Message):
     TOTAL_CHOICES_FIELD_NUMBER: _builtins.int
     WHY_NONE_FIELD_NUMBER: _builtins.int
     BACKEND_ERRORS_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     total_choices: _builtins.int
     """The number of choices in all."""
     why_none: _builtins.str
-    """If the job would fail for lack of capacity: why, for people."""
+    """If there is no room for the job now: why, for people."""
     @_builtins.property
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """The best choices: instances with room, then offers."""
@@ -921,6 +923,10 @@ class Prospects(_message.Message):
     def backend_errors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A sentence for each backend that could not be asked."""
 
+    @_builtins.property
+    def queue(self) -> _duration_pb2.Duration:
+        """With no room: how long the job would wait in the queue. Unset if it would fail at once."""
+
     def __init__(
         self,
         *,
@@ -928,10 +934,11 @@ class Prospects(_message.Message):
         total_choices: _builtins.int = ...,
         why_none: _builtins.str = ...,
         backend_errors: _abc.Iterable[_builtins.str] | None = ...,
+        queue: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["queue", b"queue"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_errors", b"backend_errors", "choices", b"choices", "total_choices", b"total_choices", "why_none", b"why_none"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend_errors", b"backend_errors", "choices", b"choices", "queue", b"queue", "total_choices", b"total_choices", "why_none", b"why_none"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -994,6 +1001,7 @@ class ReserveBlocksRequest(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
+    WAIT_UNTIL_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """The project. Default: `main`."""
     reservation_id: _builtins.str
@@ -1010,6 +1018,10 @@ class ReserveBlocksRequest(_message.Message):
     def placement(self) -> _spec_pb2.Placement:
         """Where they may go."""
 
+    @_builtins.property
+    def wait_until(self) -> _timestamp_pb2.Timestamp:
+        """With no room, wait in the queue until then. A fleet's own `queue` may allow longer."""
+
     def __init__(
         self,
         *,
@@ -1018,10 +1030,11 @@ class ReserveBlocksRequest(_message.Message):
         run: _common_pb2.Target | None = ...,
         holders: _abc.Iterable[Global___Holder] | None = ...,
         placement: _spec_pb2.Placement | None = ...,
+        wait_until: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "run", b"run", "wait_until", b"wait_until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["holders", b"holders", "placement", b"placement", "project", b"project", "reservation_id", b"reservation_id", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holders", b"holders", "placement", b"placement", "project", b"project", "reservation_id", b"reservation_id", "run", b"run", "wait_until", b"wait_until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -95,6 +95,7 @@ class Job(_message.Message):
     SHARE_FIELD_NUMBER: _builtins.int
     START_TIME_FIELD_NUMBER: _builtins.int
     END_TIME_FIELD_NUMBER: _builtins.int
+    LOG_SIZE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     name: _builtins.str
@@ -109,6 +110,8 @@ class Job(_message.Message):
     """Its command's exit code; 128 plus the signal's number if a signal ended it."""
     instance: _builtins.str
     """The name of its instance."""
+    log_size: _builtins.int
+    """The length of its log, once it is in a final state."""
     @_builtins.property
     def waiting_for(self) -> _common_pb2.Wait:
         """What it waits for."""
@@ -149,10 +152,11 @@ class Job(_message.Message):
         share: _resources_pb2.Hardware | None = ...,
         start_time: _timestamp_pb2.Timestamp | None = ...,
         end_time: _timestamp_pb2.Timestamp | None = ...,
+        log_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "end_time", b"end_time", "exit_code", b"exit_code", "offer", b"offer", "share", b"share", "start_time", b"start_time", "waiting_for", b"waiting_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "end_time", b"end_time", "exit_code", b"exit_code", "id", b"id", "instance", b"instance", "job_num", b"job_num", "name", b"name", "offer", b"offer", "replica_num", b"replica_num", "share", b"share", "start_time", b"start_time", "status", b"status", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "end_time", b"end_time", "exit_code", b"exit_code", "id", b"id", "instance", b"instance", "job_num", b"job_num", "log_size", b"log_size", "name", b"name", "offer", b"offer", "replica_num", b"replica_num", "share", b"share", "start_time", b"start_time", "status", b"status", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -245,6 +249,7 @@ class CreateGangRequest(_message.Message):
     RUN_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
+    WAIT_UNTIL_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """The project. Default: `main`."""
     gang_id: _builtins.str
@@ -261,6 +266,10 @@ class CreateGangRequest(_message.Message):
     def placement(self) -> _spec_pb2.Placement:
         """Where they may go."""
 
+    @_builtins.property
+    def wait_until(self) -> _timestamp_pb2.Timestamp:
+        """With no room, wait in the queue until then. A fleet's own `queue` may allow longer."""
+
     def __init__(
         self,
         *,
@@ -269,10 +278,11 @@ class CreateGangRequest(_message.Message):
         run: _common_pb2.Target | None = ...,
         jobs: _abc.Iterable[Global___JobSpec] | None = ...,
         placement: _spec_pb2.Placement | None = ...,
+        wait_until: _timestamp_pb2.Timestamp | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "run", b"run"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["placement", b"placement", "run", b"run", "wait_until", b"wait_until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gang_id", b"gang_id", "jobs", b"jobs", "placement", b"placement", "project", b"project", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gang_id", b"gang_id", "jobs", b"jobs", "placement", b"placement", "project", b"project", "run", b"run", "wait_until", b"wait_until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

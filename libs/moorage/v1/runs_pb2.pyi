@@ -46,6 +46,8 @@ class _RunStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RunStatus.V
     """It failed. Final."""
     RUN_STATUS_DONE: _RunStatus.ValueType  # 7
     """Every job exited with 0. Final."""
+    RUN_STATUS_PENDING: _RunStatus.ValueType  # 8
+    """It waits in the queue for room, or between two attempts."""
 
 class RunStatus(_RunStatus, metaclass=_RunStatusEnumTypeWrapper):
     """The state of a run."""
@@ -66,6 +68,8 @@ RUN_STATUS_FAILED: RunStatus.ValueType  # 6
 """It failed. Final."""
 RUN_STATUS_DONE: RunStatus.ValueType  # 7
 """Every job exited with 0. Final."""
+RUN_STATUS_PENDING: RunStatus.ValueType  # 8
+"""It waits in the queue for room, or between two attempts."""
 Global___RunStatus: _TypeAlias = RunStatus  # noqa: Y015
 
 @_typing.final
@@ -85,6 +89,7 @@ class Run(_message.Message):
     JOBS_FIELD_NUMBER: _builtins.int
     SUBMIT_TIME_FIELD_NUMBER: _builtins.int
     FINISH_TIME_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id, a UUID."""
     name: _builtins.str
@@ -95,6 +100,8 @@ class Run(_message.Message):
     """Its state."""
     exit_code: _builtins.int
     """The exit code of the job that decided its end."""
+    attempt: _builtins.int
+    """The number of its latest attempt, from 0."""
     @_builtins.property
     def spec(self) -> _spec_pb2.RunSpec:
         """Its spec, without passwords, tokens, keys and variables' values."""
@@ -109,7 +116,7 @@ class Run(_message.Message):
 
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_jobs_pb2.Job]:
-        """Its jobs."""
+        """The jobs of its latest attempt."""
 
     @_builtins.property
     def submit_time(self) -> _timestamp_pb2.Timestamp:
@@ -133,10 +140,11 @@ class Run(_message.Message):
         jobs: _abc.Iterable[_jobs_pb2.Job] | None = ...,
         submit_time: _timestamp_pb2.Timestamp | None = ...,
         finish_time: _timestamp_pb2.Timestamp | None = ...,
+        attempt: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "exit_code", b"exit_code", "finish_time", b"finish_time", "spec", b"spec", "submit_time", b"submit_time", "waiting_for", b"waiting_for"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "exit_code", b"exit_code", "finish_time", b"finish_time", "id", b"id", "jobs", b"jobs", "name", b"name", "project", b"project", "spec", b"spec", "status", b"status", "submit_time", b"submit_time", "waiting_for", b"waiting_for"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "attempt", b"attempt", "cause", b"cause", "exit_code", b"exit_code", "finish_time", b"finish_time", "id", b"id", "jobs", b"jobs", "name", b"name", "project", b"project", "spec", b"spec", "status", b"status", "submit_time", b"submit_time", "waiting_for", b"waiting_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -566,6 +574,7 @@ class StreamLogsRequest(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     MAX_BYTES_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
     project: _builtins.str
     """The project. Default: `main`."""
     run: _builtins.str
@@ -577,9 +586,11 @@ class StreamLogsRequest(_message.Message):
     offset: _builtins.int
     """The first byte to send."""
     follow: _builtins.bool
-    """True to go on until the job has ended."""
+    """True to go on until the run has finished, or the chosen attempt has."""
     max_bytes: _builtins.int
     """The most bytes to send; 0 for no limit."""
+    attempt: _builtins.int
+    """One attempt's log, from 0. Unset for all of them, one after another."""
     def __init__(
         self,
         *,
@@ -590,12 +601,15 @@ class StreamLogsRequest(_message.Message):
         offset: _builtins.int = ...,
         follow: _builtins.bool = ...,
         max_bytes: _builtins.int = ...,
+        attempt: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "job_num", b"job_num", "max_bytes", b"max_bytes", "offset", b"offset", "project", b"project", "replica_num", b"replica_num", "run", b"run"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_attempt", b"_attempt", "attempt", b"attempt", "follow", b"follow", "job_num", b"job_num", "max_bytes", b"max_bytes", "offset", b"offset", "project", b"project", "replica_num", b"replica_num", "run", b"run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__attempt: _TypeAlias = _typing.Literal["attempt"]  # noqa: Y015
+    _WhichOneofArgType__attempt: _TypeAlias = _typing.Literal["_attempt", b"_attempt"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__attempt) -> _WhichOneofReturnType__attempt | None: ...
 
 Global___StreamLogsRequest: _TypeAlias = StreamLogsRequest  # noqa: Y015
 

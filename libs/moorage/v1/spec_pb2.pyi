@@ -5,8 +5,10 @@ isort:skip_file
 
 from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
+from google.protobuf import duration_pb2 as _duration_pb2
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from moorage.v1 import resources_pb2 as _resources_pb2
 import builtins as _builtins
 import sys
@@ -18,6 +20,34 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _RetryEvent:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _RetryEventEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_RetryEvent.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    RETRY_EVENT_UNSPECIFIED: _RetryEvent.ValueType  # 0
+    """None."""
+    RETRY_EVENT_NO_CAPACITY: _RetryEvent.ValueType  # 1
+    """There is no room. The run waits in the queue."""
+    RETRY_EVENT_INTERRUPTION: _RetryEvent.ValueType  # 2
+    """The provider took a spot machine away."""
+    RETRY_EVENT_ERROR: _RetryEvent.ValueType  # 3
+    """The job failed, or its instance did."""
+
+class RetryEvent(_RetryEvent, metaclass=_RetryEventEnumTypeWrapper):
+    """A kind of failure that can be retried."""
+
+RETRY_EVENT_UNSPECIFIED: RetryEvent.ValueType  # 0
+"""None."""
+RETRY_EVENT_NO_CAPACITY: RetryEvent.ValueType  # 1
+"""There is no room. The run waits in the queue."""
+RETRY_EVENT_INTERRUPTION: RetryEvent.ValueType  # 2
+"""The provider took a spot machine away."""
+RETRY_EVENT_ERROR: RetryEvent.ValueType  # 3
+"""The job failed, or its instance did."""
+Global___RetryEvent: _TypeAlias = RetryEvent  # noqa: Y015
 
 @_typing.final
 class RunSpec(_message.Message):
@@ -43,6 +73,7 @@ class RunSpec(_message.Message):
     MAX_DURATION_FIELD_NUMBER: _builtins.int
     STOP_DURATION_FIELD_NUMBER: _builtins.int
     PLACEMENT_FIELD_NUMBER: _builtins.int
+    RETRY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The run's name, matching `[a-z][a-z0-9-]{1,40}`. Empty to have one made up."""
     image: _builtins.str
@@ -99,6 +130,10 @@ class RunSpec(_message.Message):
     def placement(self) -> Global___Placement:
         """Where the run may go."""
 
+    @_builtins.property
+    def retry(self) -> Global___RetryPolicy:
+        """When to try again. Unset for never."""
+
     def __init__(
         self,
         *,
@@ -120,16 +155,51 @@ class RunSpec(_message.Message):
         max_duration: _resources_pb2.TimeLimit | None = ...,
         stop_duration: _resources_pb2.TimeLimit | None = ...,
         placement: Global___Placement | None = ...,
+        retry: Global___RetryPolicy | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "max_duration", b"max_duration", "placement", b"placement", "registry_auth", b"registry_auth", "repo", b"repo", "resources", b"resources", "stop_duration", b"stop_duration", "task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "max_duration", b"max_duration", "placement", b"placement", "registry_auth", b"registry_auth", "repo", b"repo", "resources", b"resources", "retry", b"retry", "stop_duration", b"stop_duration", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entrypoint", b"entrypoint", "env", b"env", "files", b"files", "image", b"image", "kind", b"kind", "max_duration", b"max_duration", "mounts", b"mounts", "name", b"name", "placement", b"placement", "privileged", b"privileged", "python", b"python", "registry_auth", b"registry_auth", "repo", b"repo", "resources", b"resources", "shell", b"shell", "stop_duration", b"stop_duration", "task", b"task", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entrypoint", b"entrypoint", "env", b"env", "files", b"files", "image", b"image", "kind", b"kind", "max_duration", b"max_duration", "mounts", b"mounts", "name", b"name", "placement", b"placement", "privileged", b"privileged", "python", b"python", "registry_auth", b"registry_auth", "repo", b"repo", "resources", b"resources", "retry", b"retry", "shell", b"shell", "stop_duration", b"stop_duration", "task", b"task", "user", b"user", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["task"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___RunSpec: _TypeAlias = RunSpec  # noqa: Y015
+
+@_typing.final
+class RetryPolicy(_message.Message):
+    """When a failed run is tried again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ON_EVENTS_FIELD_NUMBER: _builtins.int
+    DURATION_FIELD_NUMBER: _builtins.int
+    MAX_ATTEMPTS_FIELD_NUMBER: _builtins.int
+    max_attempts: _builtins.int
+    """The most attempts, the first included; 0 for no limit."""
+    @_builtins.property
+    def on_events(self) -> _containers.RepeatedScalarFieldContainer[Global___RetryEvent.ValueType]:
+        """The failures that are retried."""
+
+    @_builtins.property
+    def duration(self) -> _duration_pb2.Duration:
+        """How long to go on without an instance: from submission, and anew after an attempt with one."""
+
+    def __init__(
+        self,
+        *,
+        on_events: _abc.Iterable[Global___RetryEvent.ValueType] | None = ...,
+        duration: _duration_pb2.Duration | None = ...,
+        max_attempts: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["duration", b"duration", "max_attempts", b"max_attempts", "on_events", b"on_events"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RetryPolicy: _TypeAlias = RetryPolicy  # noqa: Y015
 
 @_typing.final
 class TaskSpec(_message.Message):
@@ -165,8 +235,11 @@ class Placement(_message.Message):
     FLEETS_FIELD_NUMBER: _builtins.int
     REUSE_ONLY_FIELD_NUMBER: _builtins.int
     IDLE_DURATION_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     reuse_only: _builtins.bool
     """True to use existing instances only."""
+    priority: _builtins.int
+    """0 to 100. Higher goes first in the queue, and evicts nobody."""
     @_builtins.property
     def filter(self) -> _resources_pb2.OfferFilter:
         """The offers and instances allowed."""
@@ -186,10 +259,11 @@ class Placement(_message.Message):
         fleets: _abc.Iterable[_builtins.str] | None = ...,
         reuse_only: _builtins.bool = ...,
         idle_duration: _resources_pb2.TimeLimit | None = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "idle_duration", b"idle_duration"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "fleets", b"fleets", "idle_duration", b"idle_duration", "reuse_only", b"reuse_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["filter", b"filter", "fleets", b"fleets", "idle_duration", b"idle_duration", "priority", b"priority", "reuse_only", b"reuse_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -483,6 +557,7 @@ class FleetSpec(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     FILTER_FIELD_NUMBER: _builtins.int
     IDLE_DURATION_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The fleet's name, matching `[a-z][a-z0-9-]{1,40}`. Empty to have one made up."""
     blocks: _builtins.int
@@ -503,6 +578,10 @@ class FleetSpec(_message.Message):
     def idle_duration(self) -> _resources_pb2.TimeLimit:
         """How long an instance above `nodes.min` may idle. Default: 3 days."""
 
+    @_builtins.property
+    def queue(self) -> _duration_pb2.Duration:
+        """How long a run that finds the fleet full waits for room. Unset fails it at once."""
+
     def __init__(
         self,
         *,
@@ -512,10 +591,11 @@ class FleetSpec(_message.Message):
         resources: _resources_pb2.Resources | None = ...,
         filter: _resources_pb2.OfferFilter | None = ...,
         idle_duration: _resources_pb2.TimeLimit | None = ...,
+        queue: _duration_pb2.Duration | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "blocks", b"blocks", "filter", b"filter", "idle_duration", b"idle_duration", "nodes", b"nodes", "resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "blocks", b"blocks", "filter", b"filter", "idle_duration", b"idle_duration", "nodes", b"nodes", "queue", b"queue", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "blocks", b"blocks", "filter", b"filter", "idle_duration", b"idle_duration", "name", b"name", "nodes", b"nodes", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_blocks", b"_blocks", "blocks", b"blocks", "filter", b"filter", "idle_duration", b"idle_duration", "name", b"name", "nodes", b"nodes", "queue", b"queue", "resources", b"resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__blocks: _TypeAlias = _typing.Literal["blocks"]  # noqa: Y015
     _WhichOneofArgType__blocks: _TypeAlias = _typing.Literal["_blocks", b"_blocks"]  # noqa: Y015

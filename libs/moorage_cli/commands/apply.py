@@ -70,6 +70,10 @@ def apply(
         Text, value("--idle-duration", "TIME", "How long a new instance may idle.")
     ] = None,
     dont_destroy: Annotated[bool, switch("--dont-destroy", "Keep it, however idle.")] = False,
+    retry: Annotated[bool, switch("--retry", "Queue for room, and retry any failure.")] = False,
+    retry_duration: Annotated[
+        Text, value("--retry-duration", "TIME", "How long to retry. Default: 1h.")
+    ] = None,
     no_retry: Annotated[bool, switch("--no-retry", "Ignore the file's retry.")] = False,
     profile: options.Profile = None,
     no_profile: options.NoProfile = False,
@@ -91,8 +95,6 @@ def apply(
     ports: Annotated[Texts, not_yet("--port -p", _NO_ATTACH)] = None,
     host: Annotated[Text, not_yet("--host", _NO_ATTACH)] = None,
     ssh_identity: Annotated[Text, not_yet("--ssh-identity", _NO_ATTACH)] = None,
-    retry: Annotated[bool, not_yet("--retry", "runs are tried once")] = False,
-    retry_duration: Annotated[Text, not_yet("--retry-duration", "runs are tried once")] = None,
 ) -> None:
     """Run a task or make a fleet: plan, ask, submit, follow.
 
@@ -132,11 +134,13 @@ def apply(
         "idle_duration": one_of(
             {"--idle-duration": idle_duration, "--dont-destroy": "off" if dont_destroy else None}
         ),
-        "retry": False if no_retry else None,
+        "retry": one_of({"--retry": retry or None, "--no-retry": False if no_retry else None}),
+        "retry.duration": retry_duration,
         "repos": one_of(
             {"--repo": None if repo is None else [repo], "--no-repo": [] if no_repo else None}
         ),
     }
+    one_of({"--retry-duration": retry_duration, "--no-retry": no_retry or None})
     chosen = config.find_profile(
         profile, disabled=no_profile or is_fleet, directory=Path.cwd(), environ=os.environ
     )

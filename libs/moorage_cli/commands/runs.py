@@ -45,9 +45,12 @@ def ps(
 
 def logs(
     name: options.RunName,
-    follow: Annotated[bool, switch("--follow -f", "Go on until the job has ended.")] = False,
+    follow: Annotated[bool, switch("--follow -f", "Go on until the run has ended.")] = False,
     job: Annotated[int, value("--job", "N", "The job's number.", min=0)] = 0,
     replica: Annotated[int, value("--replica", "N", "The replica's number.", min=0)] = 0,
+    attempt: Annotated[
+        int | None, value("--attempt", "N", "Only this attempt, from 0.", min=0)
+    ] = None,
     project: options.Project = None,
     since: Annotated[Text, not_yet("--since", "logs hold no times")] = None,
     diagnose: Annotated[bool, not_yet("--diagnose -d", "see `moorage event --within-run`")] = False,
@@ -59,10 +62,10 @@ def logs(
 
     with connect(project) as client:
         run = client.runs.get(name)
-        if follow:
+        if follow and attempt is None:
             following.report(following.Follower(run, job=job, replica=replica).wait())
             return
-        for data in run.logs(job=job, replica=replica):
+        for data in run.logs(follow=follow, job=job, replica=replica, attempt=attempt):
             display.write_job_output(data)
 
 

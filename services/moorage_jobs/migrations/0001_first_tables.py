@@ -32,6 +32,7 @@ def upgrade() -> None:
         sa.Column("trouble", sa.LargeBinary(), nullable=True),
         sa.Column("run", sa.LargeBinary(), nullable=False),
         sa.Column("placement", sa.LargeBinary(), nullable=False),
+        sa.Column("wait_until", sa.Double(), nullable=True),
         sa.Column("provisioning", sa.Boolean(), nullable=False),
         sa.Column("cause", sa.LargeBinary(), nullable=True),
         sa.PrimaryKeyConstraint("id"),

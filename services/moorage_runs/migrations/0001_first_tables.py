@@ -41,6 +41,10 @@ def upgrade() -> None:
         sa.Column("sealed_spec", sa.LargeBinary(), nullable=True),
         sa.Column("gang", sa.LargeBinary(), nullable=False),
         sa.Column("gang_created", sa.Boolean(), nullable=False),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("setback", sa.LargeBinary(), nullable=True),
+        sa.Column("retry_since", sa.Double(), nullable=False),
+        sa.Column("crashes", sa.Integer(), nullable=False),
         sa.Column("cause", sa.LargeBinary(), nullable=True),
         sa.Column("abort", sa.Boolean(), nullable=False),
         sa.Column("exit_code", sa.Integer(), nullable=True),
@@ -66,4 +70,15 @@ def upgrade() -> None:
         unique=False,
         sqlite_where=sa.text("finished_at IS NULL"),
         postgresql_where=sa.text("finished_at IS NULL"),
+    )
+    op.create_table(
+        "past_attempts",
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("attempt", sa.Integer(), autoincrement=False, nullable=False),
+        sa.Column("gang", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(
+            ["run_id"],
+            ["runs.id"],
+        ),
+        sa.PrimaryKeyConstraint("run_id", "attempt"),
     )

@@ -74,7 +74,7 @@ def test_every_bad_flag_is_named():
 @pytest.fixture
 def find(tmp_path):
     for directory, name, text in (
-        ("work", "profiles.yml", "profiles:\n- name: near\n  max_price: 1\n  retry: true\n"),
+        ("work", "profiles.yml", "profiles:\n- name: near\n  max_price: 1\n  reservation: r\n"),
         ("home", "profiles.yaml", "profiles:\n- {name: near}\n- {name: far, default: true}\n"),
     ):
         (tmp_path / directory / ".dstack").mkdir(parents=True)
@@ -98,15 +98,15 @@ def test_a_profile_is_chosen_by_flag_then_variable_then_default(find):
 
 
 def test_a_later_refusal_points_at_the_file_profile_or_flag_that_set_the_value(find, tmp_path):
-    task = loads(TASK + "name: fine\npriority: 5\nenv: [A]", path="t.yml")
+    task = loads(TASK + "name: fine\nmax_cost: 5\nenv: [A]", path="t.yml")
     resolved = resolve(task, profile=find("near"), flags={"name": "Bad", "env": ["B"]})
     with pytest.raises(ConfigError) as caught:
         to_run_spec(resolved, environ={})
     assert {(p.path, p.line, p.field) for p in caught.value.problems} == {
-        (str(tmp_path / "work/.dstack/profiles.yml"), 4, "retry"),
+        (str(tmp_path / "work/.dstack/profiles.yml"), 4, "reservation"),
         ("command line", None, "--name"),
         ("command line", None, "--env"),
-        ("t.yml", 4, "priority"),
+        ("t.yml", 4, "max_cost"),
         ("t.yml", 5, "env.A"),
     }
 

@@ -1,0 +1,111 @@
+"""Who may wait for room, and what a waiting gang keeps from those behind it.
+
+The queue goes by priority, then age. A later gang passes only on what the earlier ones could not
+use, so small jobs never starve a big one.
+"""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from moorage.v1.backends_pb2 import ListOffersResponse
+from moorage.v1.common_pb2 import Cause
+from moorage.v1.spec_pb2 import Placement
+from moorage_fleet.listings import Listings, key_of
+from moorage_fleet.planning import (
+    NO_CAPACITY,
+    Demand,
+    NoRoom,
+    fits_in,
+    leaving,
+    plan,
+    usable_berths,
+    wanted_listings,
+)
+from moorage_fleet.seating import blocks_to_take
+from moorage_fleet.shortage import explain_shortage
+from moorage_fleet.snapshot import Snapshot
+from moorage_fleet.tables import Claim, Fleet, Holder, Instance
+from moorage_kit.hardware import wants_gpus
+from moorage_kit.waits import caused
+
+
+def shape_of(placement: Placement, gang: Sequence[Holder]) -> str:
+    """Equal for gangs that ask for the same, of which only the first in the queue can be next."""
+    parts = (placement, *(holder.resources for holder in gang))
+    return hashlib.sha256(
+        repr([p.SerializeToString(deterministic=True) for p in parts]).encode()
+    ).hexdigest()
+
+
+def claims_of(snapshot: Snapshot, demand: Demand, listings: Listings) -> list[tuple[Fleet, Claim]]:
+    """For each fleet that could take the gang if other jobs ended: what it would need there."""
+    emptied = replace(snapshot, held={}, unsettled=frozenset())
+    fleets = emptied.allowed_fleets(demand.placement)
+    claims = ((fleet, _claim_in(emptied, fleet, demand, listings)) for fleet in fleets)
+    return [(fleet, claim) for fleet, claim in claims if claim is not None]
+
+
+def _claim_in(emptied: Snapshot, fleet: Fleet, demand: Demand, listings: Listings) -> Claim | None:
+    usable = [
+        berth.source.id
+        for berth in usable_berths(emptied, fleet, demand)
+        if isinstance(berth.source, Instance)
+        and any(blocks_to_take(berth, holder.resources) for holder in demand.holders)
+    ]
+    if fits_in(emptied, fleet, demand, {}):
+        return Claim(instances=usable)
+    mine = [listings[key_of(requirements)] for requirements in wanted_listings([fleet], demand)]
+    going = leaving(emptied, fleet)
+    if fits_in(emptied, fleet, demand, listings) or fits_in(
+        emptied.without(going), fleet, demand, listings
+    ):
+        return Claim(instances=usable + [each.id for each in going], fleets=[fleet.id])
+    holding_stock = {key for listing in mine for key in listing.held_by_machine_ids}
+    in_the_way = [
+        each.id
+        for each in emptied.instances
+        if each.id in holding_stock and (each.cause is not None or emptied.may_give_way(each))
+    ]
+    if in_the_way:
+        asked = (fleet.spec.resources, *(holder.resources for holder in demand.holders))
+        return Claim(instances=usable + in_the_way, local_gpus=any(map(wants_gpus, asked)))
+    # A provider that is sold out may have stock again. There is nothing to keep for that.
+    return Claim() if fleet.id in demand.setbacks else None
+
+
+def united(claims: Iterable[Claim]) -> Claim:
+    claims = list(claims)
+    return Claim(
+        instances=sorted({key for claim in claims for key in claim.instances}),
+        fleets=sorted({key for claim in claims for key in claim.fleets}),
+        local_gpus=any(claim.local_gpus for claim in claims),
+    )
+
+
+def queue_limit_s(fleets: Iterable[Fleet]) -> float:
+    return max((fleet.spec.queue.ToTimedelta().total_seconds() for fleet in fleets), default=0)
+
+
+def left_by(ahead: Claim, snapshot: Snapshot, listings: Listings) -> tuple[Snapshot, Listings]:
+    """The capacity as it looks from behind the gangs that wait."""
+    claimed = set(ahead.instances)
+    kept = {i.id: set(range(i.total_blocks)) for i in snapshot.instances if i.id in claimed}
+    if ahead.local_gpus:
+        listings = {key: _without_local_gpus(listing) for key, listing in listings.items()}
+    return replace(snapshot, held={**snapshot.held, **kept}, closed=set(ahead.fleets)), listings
+
+
+def why_no_room(snapshot: Snapshot, demand: Demand, listings: Listings, now: float) -> Cause:
+    """For a gang that found no room in what was left to it. `snapshot` is the whole."""
+    if isinstance(plan(snapshot, demand, listings), NoRoom):
+        return explain_shortage(snapshot, demand, listings, now)
+    message = "No capacity. What is free is kept for a run that waits ahead of this one."
+    return caused(NO_CAPACITY, message, now)
+
+
+def _without_local_gpus(listing: ListOffersResponse) -> ListOffersResponse:
+    offers = [o for o in listing.offers if not (o.HasField("cut_from") and o.hardware.gpus)]
+    if len(offers) == len(listing.offers):
+        return listing
+    return ListOffersResponse(offers=offers, total_size=len(offers))
