@@ -98,14 +98,14 @@ async def test_a_run_with_no_room_is_pending_until_a_release_or_the_end_of_its_d
 
 async def test_after_a_lost_instance_the_next_attempt_starts_only_once_the_first_is_dead(cluster):
     server = await cluster.start(timeouts=replace(cluster.timeouts, unreachable_s=0.5))
-    marker = cluster.home / "pid"
+    # Only a live process can hold the lock, and the second attempt fails if one does.
     commands = [
-        f"if [ $MOORAGE_ATTEMPT = 0 ]; then echo ${{$}} > {marker}; echo up; sleep 600; fi",
-        f"! kill -0 $(cat {marker}) 2>/dev/null",
+        f"exec 9> {cluster.home}/one-copy && flock -n 9",
+        "if [ $MOORAGE_ATTEMPT = 0 ]; then echo up; sleep 600; fi",
     ]
     run = await submit(server, *commands, retry=retry(ERROR, max_attempts=2))
     await eventually(lambda: log(server, run))
     (agent,) = cluster.home.glob("local/*/agent.pid")
     os.kill(int(agent.read_text()), signal.SIGSTOP)
     run = await finished(server, run)
-    assert (run.status, run.attempt) == (api.RUN_STATUS_DONE, 1)
+    assert (run.status, run.attempt) == (api.RUN_STATUS_DONE, 1), run.cause.message
