@@ -9,7 +9,7 @@ import pytest
 from moorage.v1 import common_pb2, spec_pb2
 from moorage.v1 import runs_pb2 as api
 from moorage_kit.clock import instant
-from tests.support.fleets import Fleets
+from tests.support.fleets import Fleets, Meddling
 from tests.support.runs import finished, log, once, refusal, running, submit
 from tests.support.waiting import eventually
 
@@ -97,6 +97,8 @@ async def test_a_run_with_no_room_is_pending_until_a_release_or_the_end_of_its_d
 
 
 async def test_after_a_lost_instance_the_next_attempt_starts_only_once_the_first_is_dead(cluster):
+    local = cluster.adapters["main"]["local"] = Meddling(cluster.local())
+    local.may_delete.clear()
     server = await cluster.start(timeouts=replace(cluster.timeouts, unreachable_s=0.5))
     # Only a live process can hold the lock, and the second attempt fails if one does.
     commands = [
@@ -107,5 +109,10 @@ async def test_after_a_lost_instance_the_next_attempt_starts_only_once_the_first
     await eventually(lambda: log(server, run))
     (agent,) = cluster.home.glob("local/*/agent.pid")
     os.kill(int(agent.read_text()), signal.SIGSTOP)
+    stuck = await once(
+        server, run, lambda r: r.status == api.RUN_STATUS_PENDING and local.deletions
+    )
+    assert stuck.waiting_for.kind != "retry"
+    local.may_delete.set()
     run = await finished(server, run)
     assert (run.status, run.attempt) == (api.RUN_STATUS_DONE, 1), run.cause.message
