@@ -62,7 +62,7 @@ def retry(policy: spec_pb2.RetryPolicy) -> str:
     events = ", ".join(
         name.removeprefix("RETRY_EVENT_").lower().replace("_", "-") for name in names
     )
-    most = f", {policy.max_attempts} attempts at most" if policy.max_attempts else ""
+    most = f", max_attempts {policy.max_attempts}" if policy.max_attempts else ""
     return events and f"on {events}, for {span(policy.duration.seconds)}{most}"
 
 

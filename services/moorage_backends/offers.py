@@ -59,7 +59,10 @@ def sift(
     if matching:
         mismatch = ""
     elif misses:
-        miss, closest = max(((m, o) for m, o in misses if m), key=lambda pair: pair[0].passed)
+        miss, closest = max(
+            ((m, o) for m, o in misses if m),
+            key=lambda pair: (pair[0].passed, len(pair[1].hardware.gpus)),
+        )
         hardware = describe_hardware(closest.hardware)
         mismatch = (
             f"no offer meets {miss.constraint}; the closest, from {closest.backend}, has {hardware}"

@@ -216,7 +216,7 @@ class Ledger:
 def queue_of(tx: Tx, project: str) -> Sequence[sa.Row[Any]]:
     """The reservations that wait for room, first to last."""
     c = reservations.c
-    query = sa.select(c.id, c.shape, c.priority, c.created_at, c.claim, c.run).where(
+    query = sa.select(c.id, c.shape, c.priority, c.created_at, c.claim).where(
         reservations.unfinished, c.project == project, c.claim.is_not(None)
     )
     return tx.execute(query.order_by(c.priority.desc(), c.created_at, c.id)).all()

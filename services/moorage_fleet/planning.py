@@ -90,6 +90,26 @@ def leaving(snapshot: Snapshot, fleet: Fleet) -> list[Instance]:
     return [i for i in snapshot.members(fleet) if i.cause is not None or snapshot.may_give_way(i)]
 
 
+def stock_holders(
+    snapshot: Snapshot, fleet: Fleet, demand: Demand, listings: Listings
+) -> list[Instance]:
+    """The instances that have what a backend would sell the gang; none if too few can go."""
+    mine = (listings[key_of(requirements)] for requirements in wanted_listings([fleet], demand))
+    keys = {key for listing in mine for key in listing.held_by_machine_ids}
+    holding = [instance for instance in snapshot.instances if instance.id in keys]
+    staying = [i for i in holding if i.cause is None and not snapshot.may_give_way(i)]
+    kept = sum(len(instance.offer.hardware.gpus) for instance in staying)
+    in_all = max((len(instance.offer.cut_from.gpus) for instance in holding), default=0)
+    needed = gpus_needed(fleet, demand)
+    return [] if kept and in_all - kept < needed else holding
+
+
+def gpus_needed(fleet: Fleet, demand: Demand) -> float:
+    """The fewest that the biggest of the gang's instances could have."""
+    needs = (fleet.spec.resources, *(holder.resources for holder in demand.holders))
+    return max(max(need.gpu.count.min, wants_gpus(need)) for need in needs)
+
+
 def usable_berths(snapshot: Snapshot, fleet: Fleet, demand: Demand) -> list[Berth]:
     return [
         Berth(instance.offer, instance.total_blocks, snapshot.free_blocks(instance), instance)
@@ -166,7 +186,7 @@ def _in_the_way(
     if after.room_to_grow(fleet) < 1:
         return []
     mine = [listings[key_of(requirements)] for requirements in wanted_listings([fleet], demand)]
-    holding_stock = {key for listing in mine for key in listing.held_by_machine_ids}
+    holding_stock = {each.id for each in stock_holders(snapshot, fleet, demand, listings)}
     # Stock shows in a listing a moment before the end that returned it is recorded here.
     restocked = {offer.backend for listing in mine for offer in listing.offers if setback}
     return [

@@ -11,22 +11,22 @@ from dataclasses import replace
 from moorage.v1.backends_pb2 import ListOffersResponse
 from moorage.v1.common_pb2 import Cause
 from moorage.v1.spec_pb2 import Placement
-from moorage_fleet.listings import Listings, key_of
+from moorage_fleet.listings import Listings
 from moorage_fleet.planning import (
     NO_CAPACITY,
     Demand,
     NoRoom,
     fits_in,
+    gpus_needed,
     leaving,
     plan,
+    stock_holders,
     usable_berths,
-    wanted_listings,
 )
 from moorage_fleet.seating import blocks_to_take
 from moorage_fleet.shortage import explain_shortage
 from moorage_fleet.snapshot import Snapshot
 from moorage_fleet.tables import Claim, Fleet, Holder, Instance
-from moorage_kit.hardware import wants_gpus
 from moorage_kit.waits import caused
 
 
@@ -40,7 +40,11 @@ def shape_of(placement: Placement, gang: Sequence[Holder]) -> str:
 
 def claims_of(snapshot: Snapshot, demand: Demand, listings: Listings) -> list[tuple[Fleet, Claim]]:
     """For each fleet that could take the gang if other jobs ended: what it would need there."""
-    emptied = replace(snapshot, held={}, unsettled=frozenset())
+    # An instance that a gang has left, and may come back to, goes with no job's end.
+    left = {each.made_for for each in snapshot.instances if not snapshot.held.get(each.id)}
+    emptied = replace(
+        snapshot, held={}, unsettled={key for key in snapshot.unsettled if key in left}
+    )
     fleets = emptied.allowed_fleets(demand.placement)
     claims = ((fleet, _claim_in(emptied, fleet, demand, listings)) for fleet in fleets)
     return [(fleet, claim) for fleet, claim in claims if claim is not None]
@@ -55,21 +59,15 @@ def _claim_in(emptied: Snapshot, fleet: Fleet, demand: Demand, listings: Listing
     ]
     if fits_in(emptied, fleet, demand, {}):
         return Claim(instances=usable)
-    mine = [listings[key_of(requirements)] for requirements in wanted_listings([fleet], demand)]
+    gpus = gpus_needed(fleet, demand) > 0
     going = leaving(emptied, fleet)
-    if fits_in(emptied, fleet, demand, listings) or fits_in(
-        emptied.without(going), fleet, demand, listings
-    ):
-        return Claim(instances=usable + [each.id for each in going], fleets=[fleet.id])
-    holding_stock = {key for listing in mine for key in listing.held_by_machine_ids}
-    in_the_way = [
-        each.id
-        for each in emptied.instances
-        if each.id in holding_stock and (each.cause is not None or emptied.may_give_way(each))
-    ]
-    if in_the_way:
-        asked = (fleet.spec.resources, *(holder.resources for holder in demand.holders))
-        return Claim(instances=usable + in_the_way, local_gpus=any(map(wants_gpus, asked)))
+    if any(fits_in(each, fleet, demand, listings) for each in (emptied, emptied.without(going))):
+        if emptied.room_to_grow(fleet) > len(demand.holders):
+            return Claim(instances=usable, local_gpus=gpus)
+        return Claim(usable + [each.id for each in going], fleets=[fleet.id], local_gpus=gpus)
+    holding = stock_holders(emptied, fleet, demand, listings)
+    if in_the_way := [i.id for i in holding if i.cause is not None or emptied.may_give_way(i)]:
+        return Claim(instances=usable + in_the_way, local_gpus=gpus)
     # A provider that is sold out may have stock again. There is nothing to keep for that.
     return Claim() if fleet.id in demand.setbacks else None
 
@@ -98,7 +96,8 @@ def left_by(ahead: Claim, snapshot: Snapshot, listings: Listings) -> tuple[Snaps
 
 def why_no_room(snapshot: Snapshot, demand: Demand, listings: Listings, now: float) -> Cause:
     """For a gang that found no room in what was left to it. `snapshot` is the whole."""
-    if isinstance(plan(snapshot, demand, listings), NoRoom):
+    failed_to_start = any(reason != NO_CAPACITY for reason, _ in demand.setbacks.values())
+    if failed_to_start or isinstance(plan(snapshot, demand, listings), NoRoom):
         return explain_shortage(snapshot, demand, listings, now)
     message = "No capacity. What is free is kept for a run that waits ahead of this one."
     return caused(NO_CAPACITY, message, now)

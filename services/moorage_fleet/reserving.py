@@ -40,6 +40,7 @@ _ROOM_LIMIT_S = 120
 _QUEUE = "queue"
 # A release wakes the queue, but nothing announces a provider's new stock.
 _RECHECK_S = 30
+_CATCH_UP_S = 5
 
 
 def open_reservation(ledger: Ledger, request: ReserveBlocksRequest) -> None:
@@ -166,17 +167,17 @@ def _queued(
     claims = queueing.claims_of(snapshot, demand, listings)
     by_fleets = reservation.created_at + queueing.queue_limit_s(fleet for fleet, _ in claims)
     until = max(reservation.wait_until or 0, by_fleets)
-    if now >= until or expired(reservation.wait, _QUEUE, now):
+    wait = waiting(reservation.wait, _QUEUE, message, now, until - now)
+    if expired(wait, _QUEUE, now) or (reservation.claim is None and now >= until):
         return None
+    sold_out = any(reason == NO_CAPACITY for reason, _ in demand.setbacks.values())
     return replace(
         reservation,
         claim=queueing.united(claim for _, claim in claims),
-        wait=waiting(reservation.wait, _QUEUE, message, now, until - now),
+        wait=wait,
         setbacks=demand.setbacks,
         stock_returned=False,
-        search_again_at=(reservation.search_again_at or now + _RECHECK_S)
-        if demand.setbacks
-        else None,
+        search_again_at=(reservation.search_again_at or now + _RECHECK_S) if sold_out else None,
     )
 
 
@@ -229,9 +230,14 @@ class ReservationDriver(Driver[Reservation]):
         self._world = world
         self._backends = backends
         self._lease = lease
+        self._since = world.clock.now()
+        self._fair_at = self._since + _CATCH_UP_S
 
     async def step(self, row: Reservation) -> float | None:
         listings: Listings = {}
+        if expired(row.wait, _QUEUE, self._since) and self._world.clock.now() < self._fair_at:
+            # Its time ran out while we were down. Jobs that ended meanwhile are yet to release.
+            return self._fair_at
 
         def attempt(tx: Tx) -> AskOffers | None:
             ledger = Ledger(tx, row.project, self._world)

@@ -39,7 +39,7 @@ def explain_shortage(snapshot: Snapshot, demand: Demand, listings: Listings, now
     fleets = snapshot.allowed_fleets(demand.placement)
     if not fleets:
         names = " or ".join(demand.placement.fleets)
-        message = f"No capacity: there is no fleet named {names}. Create it, or change `fleets`."
+        message = f"No capacity. There is no fleet named {names}. Create it, or change `fleets`."
         return caused(NO_CAPACITY, message, now)
     accounts = " ".join(
         sentence(

@@ -42,10 +42,10 @@ def refusal_to_retry(run: Run, failure: Cause, now: float) -> Refusal | None:
     policy = run.spec.retry
     if _EVENTS.get(failure.reason) not in policy.on_events:
         return Refusal()
-    if 0 < policy.max_attempts <= run.attempt + 1:
-        return Refusal(f" That was the last of {counted(policy.max_attempts, 'attempt')}.")
     if not had_an_instance(run) and now >= _window_end(run):
         return Refusal(f" The `retry` duration of {spoken_duration(window_s(run.spec))} is over.")
+    if 0 < policy.max_attempts <= run.attempt + 1:
+        return Refusal(f" That was the last of {counted(policy.max_attempts, 'attempt')}.")
     return None
 
 

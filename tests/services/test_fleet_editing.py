@@ -49,7 +49,7 @@ async def test_a_run_that_names_no_existing_fleet_is_told_so(fleets):
     refused = await fleets.outcome(gang(fleets=["gpu", "big"]))
 
     assert refused.cause.message == (
-        "No capacity: there is no fleet named gpu or big. Create it, or change `fleets`."
+        "No capacity. There is no fleet named gpu or big. Create it, or change `fleets`."
     )
     assert not (await listed(fleets)).fleets
 

@@ -4,6 +4,7 @@ import asyncio
 import random
 
 from moorage.v1 import common_pb2
+from moorage.v1.backends_pb2 import ListOffersRequest
 from moorage_backends.adapter import Fault, ProviderError
 from moorage_kit.clock import timestamp
 from moorage_kit.waits import deadline_of
@@ -157,4 +158,54 @@ async def test_a_waiting_run_searches_again_after_a_pause_when_the_provider_refu
     assert len(local.orders) == 1
     local.refusal = lambda order: None
     cluster.clock.jump(31)
+    await fleets.hold(request)
+
+
+async def test_runs_that_wait_for_gpus_leave_a_fleet_without_a_cap_open_to_others(cluster):
+    cluster.adapters["main"]["local"] = cluster.local(gpus=declared_gpus(2))
+    fleets = Fleets(await cluster.start())
+    await fleets.hold(gang(gpus(1)))
+    for count in (2, 1):
+        need = gpus(count)
+        need.cpus.CopyFrom(cpus(4, 4).cpus)
+        await enqueue(fleets, patient(cluster, gang(need)))
+    await fleets.hold(gang(cpus(5, 5)))
+
+
+async def test_a_run_that_needs_a_gpu_which_a_fleet_keeps_for_good_holds_nobody_back(cluster):
+    cluster.adapters["main"]["local"] = cluster.local(gpus=declared_gpus(3))
+    fleets = Fleets(await cluster.start())
+    await fleets.up("nodes: 1, resources: {gpu: 1}", "keeper")
+    await fleets.apply("nodes: 0..3")
+    idle = await fleets.use_once(gang(gpus(1), fleets=["pool"]))
+    await enqueue(fleets, patient(cluster, gang(gpus(3))))
+    seats = [await fleets.hold(gang(gpus(1), fleets=["pool"])) for _ in range(2)]
+    assert seats[0].instance.id == idle.id
+
+
+async def test_a_failure_to_boot_is_not_hidden_behind_the_queue(cluster):
+    fleets, local = await start_meddling(cluster)
+    await fleets.up("nodes: 1, blocks: 2, resources: {cpu: 2}", "busy")
+    await fleets.hold(gang())
+    await enqueue(fleets, patient(cluster, gang(cpus(2), fleets=["busy"])))
+    await fleets.apply("nodes: 0..1")
+    local.refusal = lambda order: ProviderError(Fault.BOOT, "it never came up")
+    cause = (await fleets.outcome(patient(cluster, gang()))).cause
+    assert cause.reason == common_pb2.REASON_WAITING_INSTANCE_LIMIT_EXCEEDED
+
+
+async def test_room_that_came_while_the_server_was_down_is_used_though_the_deadline_passed(cluster):
+    server = await cluster.start()
+    fleets = Fleets(server)
+    await fleets.up("nodes: 1, queue: 1h")
+    seat = await fleets.hold(gang())
+    request = await enqueue(fleets, gang())
+    await server.stop()
+    cluster.clock.jump(7200)
+    await server.start()
+    # More round trips than the reservation's first step would need to fail it.
+    for _ in range(5):
+        await server.backends.ListOffers(ListOffersRequest())
+    await fleets.release(seat.holder_id)
+    cluster.clock.jump(5)
     await fleets.hold(request)
