@@ -6,7 +6,8 @@ from typing import Protocol
 from moorage.v1 import agent_pb2 as pb
 
 TERMINAL_ROWS = 40
-TERMINAL_COLUMNS = 120
+# A progress bar that is wider than the reader's terminal scrolls instead of redrawing.
+TERMINAL_COLUMNS = 80
 END_OF_FILE_KEY = b"\x04"
 
 

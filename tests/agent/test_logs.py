@@ -33,7 +33,7 @@ async def test_bash_in_a_container_reads_bashrc_and_adds_nothing(host, tmp_path)
 
 async def test_commands_run_on_a_terminal_with_a_size(host, image):
     script = "test -t 1 && test -t 2 && stty size </dev/tty && echo $TERM >&2"
-    assert await host.output(script, image=image) == "40 120\nxterm\n"
+    assert await host.output(script, image=image) == "40 80\nxterm\n"
 
 
 async def test_reading_input_gets_its_end_instead_of_hanging(host, image):
