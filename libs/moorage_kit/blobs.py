@@ -10,7 +10,16 @@ from collections.abc import AsyncIterable
 from contextlib import suppress
 from pathlib import Path
 
+from moorage.v1.agent_pb2 import Workload
+from moorage.v1.spec_pb2 import RunSpec
+
 _DEAD_UPLOAD_S = 3600
+
+
+def archives_of(code: RunSpec | Workload) -> list[str]:
+    """The digests of the archives that a job needs, each once."""
+    digests = [code.repo.archive_digest, *(file.archive_digest for file in code.files)]
+    return list(dict.fromkeys(filter(None, digests)))
 
 
 class BlobStore:

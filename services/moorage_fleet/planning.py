@@ -86,8 +86,7 @@ def room_from(snapshot: Snapshot, in_the_way: Sequence[Instance]) -> MakeRoom | 
 
 
 def leaving(snapshot: Snapshot, fleet: Fleet) -> list[Instance]:
-    """The instances that are ending, or that may be ended to make room."""
-    return [i for i in snapshot.members(fleet) if i.cause is not None or snapshot.may_give_way(i)]
+    return list(filter(snapshot.could_go, snapshot.members(fleet)))
 
 
 def stock_holders(
@@ -97,7 +96,7 @@ def stock_holders(
     mine = (listings[key_of(requirements)] for requirements in wanted_listings([fleet], demand))
     keys = {key for listing in mine for key in listing.held_by_machine_ids}
     holding = [instance for instance in snapshot.instances if instance.id in keys]
-    staying = [i for i in holding if i.cause is None and not snapshot.may_give_way(i)]
+    staying = [instance for instance in holding if not snapshot.could_go(instance)]
     kept = sum(len(instance.offer.hardware.gpus) for instance in staying)
     in_all = max((len(instance.offer.cut_from.gpus) for instance in holding), default=0)
     needed = gpus_needed(fleet, demand)

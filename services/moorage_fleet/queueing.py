@@ -66,7 +66,7 @@ def _claim_in(emptied: Snapshot, fleet: Fleet, demand: Demand, listings: Listing
             return Claim(instances=usable, local_gpus=gpus)
         return Claim(usable + [each.id for each in going], fleets=[fleet.id], local_gpus=gpus)
     holding = stock_holders(emptied, fleet, demand, listings)
-    if in_the_way := [i.id for i in holding if i.cause is not None or emptied.may_give_way(i)]:
+    if in_the_way := [each.id for each in holding if emptied.could_go(each)]:
         return Claim(instances=usable + in_the_way, local_gpus=gpus)
     # A provider that is sold out may have stock again. There is nothing to keep for that.
     return Claim() if fleet.id in demand.setbacks else None

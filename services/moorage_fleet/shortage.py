@@ -27,7 +27,12 @@ _JOB_REASONS = {
 def setback_from(instance: Instance) -> tuple[int, str]:
     assert instance.cause is not None
     reason = _JOB_REASONS.get(instance.cause.reason, NO_CAPACITY)
-    return reason, f"instance {instance.name} ended: {instance.cause.message.removesuffix('.')}"
+    return reason, how_it_ended(instance)
+
+
+def how_it_ended(instance: Instance) -> str:
+    assert instance.cause is not None
+    return f"instance {instance.name} ended: {instance.cause.message.removesuffix('.')}"
 
 
 def explain_shortage(snapshot: Snapshot, demand: Demand, listings: Listings, now: float) -> Cause:

@@ -8,6 +8,7 @@ from moorage_fleet.ledger import Ledger
 from moorage_fleet.listings import fetch_listings, fleet_requirements, why_no_offers
 from moorage_fleet.planning import room_from
 from moorage_fleet.seating import new_berth
+from moorage_fleet.shortage import how_it_ended
 from moorage_fleet.snapshot import Snapshot, read_snapshot
 from moorage_fleet.tables import Fleet, Instance, Phase, fleets, instances
 from moorage_kit import events
@@ -98,7 +99,7 @@ class FleetDriver(Driver[Fleet]):
         for instance in filter(_failed_to_come_up, last_ended):
             assert instance.cause is not None
             if (retry_at := instant(instance.cause.time) + pause_s) > now:
-                why = f"instance {instance.name} ended: {instance.cause.message.removesuffix('.')}"
+                why = how_it_ended(instance)
                 await self._lease.commit(_lacking(row, "offers", missing, why, now))
                 return retry_at
         listing = await fleet_listing(self._backends, row)

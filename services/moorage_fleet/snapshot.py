@@ -77,6 +77,10 @@ class Snapshot:
         unused = instance.phase is Phase.READY or instance.made_for is not None
         return unused and instance.idle_limit_s is not None and self.is_spare(instance)
 
+    def could_go(self, instance: Instance) -> bool:
+        """True if it is ending, or may be ended to make room."""
+        return instance.cause is not None or self.may_give_way(instance)
+
     @cached_property
     def _fleets_above_minimum(self) -> set[str]:
         sizes = Counter(each.fleet_id for each in self.instances if each.cause is None)

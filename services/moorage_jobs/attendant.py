@@ -13,8 +13,9 @@ from moorage.v1 import agent_pb2
 from moorage.v1.agent_pb2 import JobReport, Workload
 from moorage.v1.fleet_pb2 import GetReservationRequest, Reservation
 from moorage_jobs.job_rules import Seen
-from moorage_jobs.launch import archives_of, seat_of, start_call
+from moorage_jobs.launch import seat_of, start_call
 from moorage_jobs.tables import LOG_NEWS, Job
+from moorage_kit.blobs import archives_of
 from moorage_kit.clock import backoff_s
 from moorage_kit.errors import PeerError, describe
 from moorage_kit.hints import Hints

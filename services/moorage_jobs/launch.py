@@ -15,11 +15,6 @@ def seat_of(job: Job, reservation: Reservation) -> Assignment:
     return next(seat for seat in reservation.assignments if seat.holder_id == job.id)
 
 
-def archives_of(workload: Workload) -> list[str]:
-    digests = [workload.repo.archive_digest, *(file.archive_digest for file in workload.files)]
-    return list(dict.fromkeys(filter(None, digests)))
-
-
 def start_call(
     job: Job, workload: Workload, reservation: Reservation, timeouts: Timeouts
 ) -> AgentStart:

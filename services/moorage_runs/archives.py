@@ -7,7 +7,7 @@ import grpc
 
 from moorage.v1.runs_pb2 import UploadArchiveRequest
 from moorage.v1.spec_pb2 import RunSpec
-from moorage_kit.blobs import BlobStore
+from moorage_kit.blobs import BlobStore, archives_of
 from moorage_kit.errors import UserError, invalid_request
 
 _MAX_ARCHIVE_BYTES = 4 * 1024**3
@@ -23,8 +23,7 @@ def missing_archives(blobs: BlobStore, project: str, digests: Iterable[str]) -> 
 
 
 def require_archives(blobs: BlobStore, project: str, spec: RunSpec) -> None:
-    digests = [spec.repo.archive_digest, *(file.archive_digest for file in spec.files)]
-    for digest in missing_archives(blobs, project, filter(None, digests)):
+    for digest in missing_archives(blobs, project, archives_of(spec)):
         message = f"The archive {digest} is not on the server. Upload it with UploadArchive first."
         raise UserError(grpc.StatusCode.FAILED_PRECONDITION, "ARCHIVE_MISSING", message)
 
